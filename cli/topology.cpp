@@ -4,6 +4,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/common/cluster_input.hpp"
+#include "cli/common/json_values.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/cluster.hpp"
@@ -15,8 +16,6 @@
 
 namespace stepcast::cli {
 namespace {
-
-Value or_null(std::optional<int> count) { return count ? Value(*count) : Value(); }
 
 Value counts_of(const ClusterSpec& spec) {
   return Value::Object{{"gpus_per_node", spec.node.gpus},

@@ -156,7 +156,7 @@ std::vector<SpanId> find_spans(const Timeline& timeline, std::string_view words)
   const std::string wanted = lower_case(trim(words));
   std::vector<SpanId> found;
   if (wanted.empty()) return found;
-  const auto matches = [&](std::string_view text) { return lower_case(text).find(wanted) != std::string::npos; };
+  const auto matches = [&](std::string_view text) { return contains(lower_case(text), wanted); };
   std::map<std::tuple<TextId, int, int, int>, bool> verdicts;
   for (SpanId id = 0; id < std::ssize(timeline.spans); ++id) {
     const Span& span = timeline.spans[id];

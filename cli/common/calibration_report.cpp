@@ -6,6 +6,7 @@
 #include <array>
 
 #include "cli/common/cluster_input.hpp"
+#include "cli/common/json_values.hpp"
 #include "cli/common/launch_flags.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/calibration.hpp"
@@ -20,10 +21,7 @@ std::string_view name_of(SweepUse use) {
   return names[static_cast<int>(use)];
 }
 
-Value count_or_null(int count) { return count > 0 ? Value(count) : Value(); }
-
 Value errors_json(const BenchmarkErrors& errors) {
-  const auto or_null = [](std::optional<double> error) { return error ? Value(*error) : Value(); };
   return Value::Object{{"from_1_mib", or_null(errors.large)}, {"below_1_mib", or_null(errors.small)}};
 }
 
@@ -33,8 +31,8 @@ Value sweep_json(const MeasuredSweep& sweep, const SweepOutcome& outcome) {
     rows.emplace_back(Value::Object{{"bytes", row.bytes}, {"time_us", row.time_us}});
   return Value::Object{{"source", to_string(sweep.origin)},
                        {"op", sweep.op ? Value(name_of(*sweep.op)) : Value()},
-                       {"ranks", count_or_null(sweep.ranks)},
-                       {"nodes", count_or_null(sweep.nodes)},
+                       {"ranks", positive_or_null(sweep.ranks)},
+                       {"nodes", positive_or_null(sweep.nodes)},
                        {"use", name_of(outcome.use)},
                        {"error_before", errors_json(outcome.before)},
                        {"error_after", errors_json(outcome.after)},

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "cli/common/json_values.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "sim/cluster/measured_sweep.hpp"
@@ -17,13 +18,6 @@ namespace {
 /// Less of a step than this is not worth a sentence.
 constexpr double notable_share = 0.05;
 constexpr std::size_t most_rows = 16;
-
-template <class Number>
-Value or_null(std::optional<Number> number) {
-  return number ? Value(*number) : Value();
-}
-
-Value positive_or_null(std::int64_t count) { return count > 0 ? Value(count) : Value(); }
 
 std::string op_name(const TracedCollective& collective) {
   return std::string(collective.op ? name_of(*collective.op) : "other");

@@ -103,7 +103,7 @@ bool is_listed(std::string_view name, std::string_view list) {
     const bool open_start = pattern.starts_with('*');
     const bool open_end = pattern.ends_with('*');
     pattern = pattern.substr(open_start, pattern.size() - open_start - open_end);
-    if (open_start && open_end) return name.find(pattern) != std::string_view::npos;
+    if (open_start && open_end) return contains(name, pattern);
     return open_start ? name.ends_with(pattern) : open_end ? name.starts_with(pattern) : name == pattern;
   });
 }

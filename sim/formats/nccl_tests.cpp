@@ -19,7 +19,6 @@ using Words = std::span<const std::string_view>;
 
 constexpr std::int64_t most_bytes = std::int64_t{1} << 50;
 
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 bool has_word(Words words, std::string_view word) { return std::ranges::find(words, word) != words.end(); }
 
 /// mpirun's --tag-output puts "[1,0]<stdout>:" before each write, so also in the middle of a row.

@@ -50,8 +50,6 @@ std::size_t bytes_of(const TraceEvent& event) {
   return bytes;
 }
 
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
-
 std::vector<std::string> texts_of(const std::unordered_map<std::string, int>& ids) {
   std::vector<std::string> texts(ids.size());
   for (const auto& [text, id] : ids) texts[id] = text;

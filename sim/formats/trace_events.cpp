@@ -254,7 +254,7 @@ bool is_trace_file(const std::string& path) {
   TraceText text(path, {});
   std::string_view start = trim(text.start());
   while (start.starts_with("//")) start = trim(start.substr(std::min(start.find('\n'), start.size())));
-  const auto has = [&](std::string_view part) { return start.find(part) != std::string_view::npos; };
+  const auto has = [&](std::string_view part) { return contains(start, part); };
   return start.starts_with('{') ? has("\"traceEvents\"") || has("\"schemaVersion\"")
                                 : start.starts_with('[') && has("\"ph\"");
 }

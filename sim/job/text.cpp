@@ -91,7 +91,7 @@ std::optional<std::string> nearest_word(std::string_view word, std::span<const s
     const std::string other = lower_case(candidate);
     const std::size_t distance = edit_distance(lowered, other);
     const bool part = std::min(lowered.size(), other.size()) >= shortest_part &&
-                      (other.find(lowered) != std::string::npos || lowered.find(other) != std::string::npos);
+                      (contains(other, lowered) || contains(lowered, other));
     if ((part || distance <= std::max<std::size_t>(2, lowered.size() / 2)) && distance < least) {
       least = distance;
       nearest = candidate;

@@ -26,4 +26,6 @@ std::optional<std::string> nearest_word(std::string_view word, std::span<const s
 /// Replaces control characters other than newlines, so that a user's text cannot drive the terminal.
 std::string printable(std::string_view text);
 
+inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
 }  // namespace stepcast

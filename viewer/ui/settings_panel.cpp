@@ -82,7 +82,7 @@ SettingsPanel::SettingsPanel() {
 bool SettingsPanel::shows(const Entry& entry, const Session& session) const {
   const JobKey& key = *entry.key;
   if (!key.applies_to(session.current()->simulated->job) && !session.edits().contains(key.name)) return false;
-  if (!filter_.empty()) return lower_case(key.name).find(lower_case(filter_)) != std::string::npos;
+  if (!filter_.empty()) return contains(lower_case(key.name), lower_case(filter_));
   return std::ranges::find(arithmetic_only, key.short_name()) == arithmetic_only.end();
 }
 

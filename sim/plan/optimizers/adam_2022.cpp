@@ -4,6 +4,7 @@
 #include "sim/plan/optimizers/apex_layout.hpp"
 #include "sim/plan/optimizers/model_parallel_sync.hpp"
 #include "sim/plan/optimizers/planners.hpp"
+#include "sim/plan/optimizers/running_reductions.hpp"
 #include "sim/plan/optimizers/schedule_walk.hpp"
 #include "sim/plan/optimizers/update.hpp"
 
@@ -38,7 +39,7 @@ class Adam2022Planner {
                    }});
     sum_shared_gradients(builder_);
     reduce(ready.take_rest());
-    finish_reductions();
+    running_.finish(builder_, layout_);
 
     builder_.upstream_host_work(HostTask::optimizer_step);
     const Range squares = sum_gradient_squares(builder_, main_stream, owners_);
@@ -56,14 +57,14 @@ class Adam2022Planner {
     std::vector<Range> wholes;
     wholes.reserve(batch.size());
     for (const int bucket : batch) wholes.push_back(layout_.collect_gradients(bucket, scale));
-    finish_reductions();
+    running_.finish(builder_, layout_);
     if (owners_.shape.size == 1 && !copies_) return;
-    reducing_ = batch;
+    running_.buckets = batch;
     const EventId collected = builder_.record(main_stream);
     const auto depth = static_cast<std::size_t>(options_.pipeline_size);
     for (std::size_t index = 0; index < batch.size(); ++index) {
       // The side stream of this bucket last waited for the one `depth` before it.
-      EventId done = index < depth ? collected : running_[index - depth];
+      EventId done = index < depth ? collected : running_.ends[index - depth];
       const Range shard = layout_.reduced_shard(batch[index]);
       const auto issue = [&](const ProcessGroup& group, const Collective& call) {
         builder_.wait(group.stream, done);
@@ -72,15 +73,8 @@ class Adam2022Planner {
       };
       if (owners_.shape.size > 1) issue(owners_, owners_.reduce_scatter(wholes[index], shard));
       if (copies_) issue(*copies_, copies_->all_reduce(shard));
-      running_.push_back(done);
+      running_.ends.push_back(done);
     }
-  }
-
-  void finish_reductions() {
-    if (!running_.empty()) builder_.wait(main_stream, running_.back());
-    for (const int bucket : reducing_) layout_.release_gradients(bucket);
-    running_.clear();
-    reducing_.clear();
   }
 
   /// Each bucket is updated, gathered and unpacked on one side stream, so that neighbours overlap.
@@ -131,8 +125,7 @@ class Adam2022Planner {
   ApexLayout layout_;
   ProcessGroup owners_;
   std::optional<ProcessGroup> copies_;
-  std::vector<EventId> running_;  ///< The end of each bucket's reduction in the latest batch.
-  std::vector<int> reducing_;
+  RunningReductions running_;  ///< With an end for each bucket of the latest batch.
 };
 
 }  // namespace

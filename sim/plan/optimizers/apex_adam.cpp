@@ -3,6 +3,7 @@
 #include "sim/plan/optimizers/apex_gathers.hpp"
 #include "sim/plan/optimizers/model_parallel_sync.hpp"
 #include "sim/plan/optimizers/planners.hpp"
+#include "sim/plan/optimizers/running_reductions.hpp"
 #include "sim/plan/optimizers/schedule_walk.hpp"
 #include "sim/plan/optimizers/update.hpp"
 
@@ -33,12 +34,12 @@ class ApexAdamPlanner {
         builder_.program().stage);
     issue_passes(ready);
     if (builder_.model_parallel()) {
-      finish_reductions();
+      running_.finish(builder_, layout_);
       sum_shared_gradients(builder_);
       if (nemo_) send_loss_to_first_stage(builder_);
     }
     reduce(ready.take_rest());
-    finish_reductions();
+    running_.finish(builder_, layout_);
 
     builder_.upstream_host_work(HostTask::optimizer_step);
     const Range squares = sum_gradient_squares(builder_, main_stream, nemo_ ? std::nullopt : std::optional(owners_));
@@ -84,7 +85,7 @@ class ApexAdamPlanner {
     std::vector<Range> wholes;
     wholes.reserve(batch.size());
     for (const int bucket : batch) wholes.push_back(layout_.collect_gradients(bucket, scale));
-    if (!options_.contiguous_grad_buffer) finish_reductions();
+    if (!options_.contiguous_grad_buffer) running_.finish(builder_, layout_);
     if (owners_.shape.size == 1 && !copies_) return;
 
     EventId done = builder_.record(main_stream);
@@ -101,20 +102,14 @@ class ApexAdamPlanner {
     if (owners_.shape.size > 1) {
       // Batches rotate over `pipeline_size` side streams, each of which waits for its last all-reduce.
       const auto depth = static_cast<std::size_t>(options_.pipeline_size);
-      if (copies_ && running_.size() >= depth) builder_.wait(owners_.stream, running_[running_.size() - depth]);
+      if (copies_ && running_.ends.size() >= depth)
+        builder_.wait(owners_.stream, running_.ends[running_.ends.size() - depth]);
       issue(owners_,
             [&](std::size_t index, Range shard) { return owners_.reduce_scatter(wholes[index], shard, reduction); });
     }
     if (copies_) issue(*copies_, [&](std::size_t, Range shard) { return copies_->all_reduce(shard, reduction); });
-    running_.push_back(done);
-    reducing_.insert(reducing_.end(), batch.begin(), batch.end());
-  }
-
-  void finish_reductions() {
-    if (!running_.empty()) builder_.wait(main_stream, running_.back());
-    for (const int bucket : reducing_) layout_.release_gradients(bucket);
-    running_.clear();
-    reducing_.clear();
+    running_.ends.push_back(done);
+    running_.buckets.insert(running_.buckets.end(), batch.begin(), batch.end());
   }
 
   void update_and_gather() {
@@ -157,8 +152,7 @@ class ApexAdamPlanner {
   std::optional<ProcessGroup> copies_;
   ApexGathers gathers_;
   bool overlaps_gathers_;
-  std::vector<EventId> running_;  ///< The end of each batch that the main stream has not waited for.
-  std::vector<int> reducing_;     ///< Their buckets.
+  RunningReductions running_;  ///< With an end for each batch.
 };
 
 }  // namespace

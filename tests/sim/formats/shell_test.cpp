@@ -91,6 +91,12 @@ TEST_CASE("a broken or endless script is refused") {
   check_mentions(error("while :; do while :; do while :; do :; done; done; done"), {"limit of work"});
 }
 
+TEST_CASE("any number of words that only run the rest are passed over") {
+  std::string prefixes;
+  for (int count = 0; count < 20'000; ++count) prefixes += "exec time nohup ";
+  CHECK(arguments(prefixes + "t --go x") == "x");
+}
+
 TEST_CASE("any cut or garbled script is read or refused, and nothing worse") {
   const std::string script = example("megatron-llama-8b.sh");
   const std::string marks = "$(){}[]\"'`\\;|&<>#=\n ";
