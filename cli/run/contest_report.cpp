@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "cli/common/json_values.hpp"
 #include "cli/common/print.hpp"
 #include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
@@ -16,8 +17,6 @@ namespace {
 using executor::Estimate;
 using executor::Outcome;
 using executor::phase_names;
-
-Value finite_or_null(double number) { return std::isfinite(number) ? Value(number) : Value(); }
 
 std::string with_interval(const Estimate& seconds) {
   if (!std::isfinite(seconds.half_width)) return format_seconds(seconds.mean);
@@ -72,6 +71,11 @@ void print_phases(const ContestReport& report) {
   }
   print_line("\nPhases, from one traced step a round; communication counts while no kernel hides it:");
   table.print();
+  if (const std::optional<executor::HostSpeed>& host = report.contest.host) {
+    print_line(fmt::format(
+        "A GEMM's launch took the host {} between the rounds (spread {:.0f}%), and {} in the calibration.",
+        format_seconds(host->seconds.value), 100 * host->seconds.spread, format_seconds(host->calibrated_seconds)));
+  }
 }
 
 void print_weights(const ContestReport& report) {
@@ -103,6 +107,13 @@ Value weights_json(const std::optional<executor::WeightCheck>& check, std::size_
                        {"skipped_steps", error.skipped_steps},
                        {"compared_elements", check->compared_elements},
                        {"model_shrunk", check->shrank_model}};
+}
+
+Value host_json(const std::optional<executor::HostSpeed>& host) {
+  if (!host) return {};
+  return Value::Object{{"calibrated_seconds", host->calibrated_seconds},
+                       {"measured_seconds", host->seconds.value},
+                       {"spread", host->seconds.spread}};
 }
 
 Value outcome_json(const ContestReport& report, std::size_t candidate) {
@@ -154,6 +165,7 @@ Value contest_json(const ContestReport& report) {
                        {"why_incomparable", verdict.why_incomparable},
                        {"order_held", comparable ? Value(verdict.swapped_pairs == 0) : Value()},
                        {"ordered_pairs", verdict.ordered_pairs},
+                       {"gemm_launch", host_json(report.contest.host)},
                        {"rounds", report.contest.rounds},
                        {"settled", report.contest.settled},
                        {"rehearsal", report.options.rehearses},

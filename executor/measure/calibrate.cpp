@@ -6,6 +6,7 @@
 
 #include "executor/measure/gpu_passes.hpp"
 #include "executor/measure/kernel_times.hpp"
+#include "executor/measure/launch_times.hpp"
 #include "executor/measure/probes.hpp"
 #include "executor/measure/traffic_times.hpp"
 #include "sim/cluster/cluster.hpp"
@@ -21,6 +22,9 @@ constexpr double micro = 1e-6;
 constexpr double most_cpu_flops = 5e10;
 /// Far above any real rate, for the limits of a GPU node that a CPU rank does not have.
 constexpr double unlimited_gbytes_per_second = 1e4;
+/// Before, between and after the kernels' measurements, so that no one slow spell of the host decides the median.
+constexpr int launch_rounds_at_a_time = 3;
+constexpr double steady_launch_spread = 0.1;
 
 double flops_of(const Work& work) {
   if (const auto* gemm = std::get_if<Gemm>(&work)) return 2.0 * gemm->m * gemm->n * gemm->k * gemm->batch;
@@ -91,6 +95,34 @@ class Calibrator {
     measured_.figures.push_back({std::move(name), {figure.value / unit, figure.spread}});
   }
 
+  /// Records a time in microseconds, and returns it in seconds.
+  double keep(std::string name, Measured seconds) {
+    record(std::move(name), seconds, micro);
+    return seconds.value;
+  }
+
+  /// A CPU's launches are nothing beside its kernels.
+  void sample_launches() {
+    if (device_.is_cpu) return;
+    for (int round = 0; round < launch_rounds_at_a_time; ++round) launch_rounds_.push_back(time_launches(machine_));
+  }
+
+  void keep_launches() {
+    if (launch_rounds_.empty()) return;
+    const auto rounds_of = [&](double LaunchTimes::* kind) { return summarise(launch_rounds_, kind); };
+    const Measured gemm = rounds_of(&LaunchTimes::gemm_seconds);
+    measured_.launch_seconds = keep("launch_us", rounds_of(&LaunchTimes::kernel_seconds));
+    measured_.collective_seconds = measured_.launch_seconds;
+    measured_.gemm_launch_seconds = keep("gemm_launch_us", gemm);
+    measured_.attention_launch_seconds = keep("attention_launch_us", rounds_of(&LaunchTimes::attention_seconds));
+    measured_.event_seconds = keep("event_us", rounds_of(&LaunchTimes::event_seconds));
+    if (gemm.spread <= steady_launch_spread) return;
+    notes_.warnings.push_back(
+        fmt::format("the host's launches spread by {:.0f}% between rounds, and a step that waits for the host is as "
+                    "uncertain; bind each rank to cores that nothing else uses",
+                    100 * gemm.spread));
+  }
+
   void measure_cpu_model(const std::vector<Job>& probes) {
     std::vector<Work> works = request_.job ? model_pass(*request_.job).works : std::vector<Work>{};
     std::erase_if(works, [](const Work& work) { return flops_of(work) > most_cpu_flops; });
@@ -103,19 +135,12 @@ class Calibrator {
     if (request_.job) jobs.push_back(*request_.job);
     GpuPassTimes times = time_gpu_passes(machine_, jobs);
     measured_.kernels = std::move(times.kernels);
-    const auto keep = [&](std::string name, Measured figure) {
-      record(std::move(name), figure, micro);
-      return figure.value;
-    };
-    measured_.launch_seconds = measured_.collective_seconds = keep("launch_us", times.launch_seconds);
-    measured_.gemm_launch_seconds = keep("gemm_launch_us", times.gemm_launch_seconds);
-    measured_.attention_launch_seconds = keep("attention_launch_us", times.attention_launch_seconds);
-    measured_.event_seconds = keep("event_us", times.event_seconds);
     measured_.graph_saving_seconds = std::max(0.0, keep("graph_saving_us", times.graph_saving_seconds));
     return keep("timing_overhead_us", times.stamp_seconds);
   }
 
   void measure_kernels() {
+    sample_launches();
     const Measured copy = copy_bytes_per_second(machine_);
     record("copy_gbytes_per_second", copy, giga);
     const std::vector<Job> probes = transformer_probes(machine_.backend);
@@ -126,9 +151,12 @@ class Calibrator {
     } else {
       stamp_seconds = measure_gpu_model(probes);
     }
+    sample_launches();
     const double gemm_flops = best_gemm_flops(measured_.kernels);
     std::ranges::move(time_own_kernels(machine_, optimizer_probes(machine_.backend, measured_.ranks), stamp_seconds),
                       std::back_inserter(measured_.kernels));
+    sample_launches();
+    keep_launches();
     result_.base = device_.is_cpu ? cpu_spec(device_, copy.value, gemm_flops) : request_.base.value();
     result_.base.gpu.name = device_.name;
     result_.base.gpu.sm_count = device_.sm_count;
@@ -179,11 +207,7 @@ class Calibrator {
     record("two_concurrent_all_reduces_slowdown", concurrent);
     record("compute_beside_all_reduce_slowdown", overlap.compute_slowdown);
     record("all_reduce_beside_compute_slowdown", overlap.transfer_slowdown);
-    if (!device_.is_cpu) {
-      const Measured launch = timer.launch_seconds();
-      measured_.collective_seconds = launch.value;
-      record("collective_launch_us", launch, micro);
-    }
+    if (!device_.is_cpu) measured_.collective_seconds = keep("collective_launch_us", timer.launch_seconds());
 
     CalibrationOptions options = request_.options;
     if (device_.is_cpu) {
@@ -222,6 +246,7 @@ class Calibrator {
   DeviceInfo device_;
   int ranks_per_node_ = 1;
   std::vector<Work> typical_pass_;
+  std::vector<LaunchTimes> launch_rounds_;
   Calibration measured_;
   MachineCalibration result_;
 };

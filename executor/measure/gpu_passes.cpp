@@ -1,11 +1,9 @@
 #include "executor/measure/gpu_passes.hpp"
 
 #include <algorithm>
-#include <array>
-#include <numeric>
 #include <utility>
 
-#include "executor/measure/probes.hpp"
+#include "executor/measure/loaded_pass.hpp"
 #include "executor/measure/sample_book.hpp"
 
 namespace stepcast::executor {
@@ -14,30 +12,7 @@ namespace {
 constexpr double settling_seconds = 0.25;
 constexpr double timed_seconds = 0.25;
 constexpr int fewest_rounds = 2;
-constexpr int launch_rounds = 15;
-
-/// A pass, ready to run.
-struct LoadedPass {
-  const ModelPass& pass;
-  std::vector<const LoadList*> lists;
-
-  LoadedPass(const ModelPass& model_pass, Device& device, ModelLoad& load) : pass(model_pass) {
-    // The first launch of a kernel loads it.
-    for (const Work& work : pass.works) lists.emplace_back(&load.list_for(work))->run(device, Stream::main);
-    device.finish(Stream::main);
-  }
-
-  template <class After>
-  void run(Device& device, const After& after_each) const {
-    for (const std::size_t work : pass.order) {
-      lists[work]->run(device, Stream::main);
-      after_each(work);
-    }
-  }
-  void run(Device& device) const {
-    run(device, [](std::size_t) {});
-  }
-};
+constexpr int graph_rounds = 15;
 
 class KernelTimer {
  public:
@@ -122,80 +97,26 @@ class KernelTimer {
   std::vector<double> stamp_seconds_;
 };
 
-/// Times launches on a pass so small that no queue fills.
-class LaunchTimer {
- public:
-  LaunchTimer(Device& device, const LoadedPass& loaded)
-      : device_(device), loaded_(loaded), side_(device.add_stream()), event_(device.add_event(false)) {
-    for (const std::size_t work : loaded.pass.order) launches_[kind_of(work)] += launches_in(loaded.pass.works[work]);
+/// `plain_seconds` is the pass's time on the GPU when it is launched kernel by kernel.
+Measured graph_saving_seconds(Device& device, const LoadedPass& loaded, double plain_seconds) {
+  device.begin_capture();
+  loaded.run(device);
+  const Graph graph = device.end_capture();
+  const Event start = device.add_event(true);
+  const Event end = device.add_event(true);
+  int launches = 0;
+  for (const std::size_t work : loaded.pass.order) launches += launches_in(loaded.pass.works[work]);
+  std::vector<double> savings;
+  for (int round = 0; round < graph_rounds; ++round) {
+    device.replay(graph);
+    device.record(start, Stream::main);
+    device.replay(graph);
+    device.record(end, Stream::main);
+    device.finish(Stream::main);
+    savings.push_back((plain_seconds - device.seconds_between(start, end)) / launches);
   }
-
-  /// A host's speed drifts, so call it now and then.
-  void sample() {
-    constexpr int event_pairs = 20;
-    for (int round = 0; round < launch_rounds; ++round) {
-      ByKind<double> taken{};
-      const Stopwatch watch;
-      double now = 0;
-      loaded_.run(device_, [&](std::size_t work) {
-        const double before = std::exchange(now, watch.seconds());
-        taken[kind_of(work)] += now - before;
-      });
-      for (int pair = 0; pair < event_pairs; ++pair) {
-        device_.record(event_, Stream::main);
-        device_.wait(event_, side_);
-      }
-      event_seconds_.push_back((watch.seconds() - now) / (2 * event_pairs));
-      for (std::size_t kind = 0; kind < taken.size(); ++kind) {
-        launch_seconds_[kind].push_back(taken[kind] / std::max(1, launches_[kind]));
-      }
-      device_.finish_all();
-    }
-  }
-
-  /// `plain_seconds` is the pass's time on the GPU when it is launched kernel by kernel.
-  Measured graph_saving(double plain_seconds) {
-    device_.begin_capture();
-    loaded_.run(device_);
-    const Graph graph = device_.end_capture();
-    const Event start = device_.add_event(true);
-    const Event end = device_.add_event(true);
-    const int launches = std::reduce(launches_.begin(), launches_.end());
-    std::vector<double> savings;
-    for (int round = 0; round < launch_rounds; ++round) {
-      device_.replay(graph);
-      device_.record(start, Stream::main);
-      device_.replay(graph);
-      device_.record(end, Stream::main);
-      device_.finish(Stream::main);
-      savings.push_back((plain_seconds - device_.seconds_between(start, end)) / launches);
-    }
-    return summarise(savings);
-  }
-
-  void report(GpuPassTimes& times) const {
-    const auto launch = [&](const Work& kind) { return summarise(launch_seconds_[kind.index()]); };
-    times.launch_seconds = launch(MemoryPass{});
-    times.gemm_launch_seconds = launch(Gemm{});
-    times.attention_launch_seconds = launch(Attention{});
-    times.event_seconds = summarise(event_seconds_);
-  }
-
- private:
-  /// One for each alternative of Work.
-  template <class T>
-  using ByKind = std::array<T, std::variant_size_v<Work>>;
-
-  std::size_t kind_of(std::size_t work) const { return loaded_.pass.works[work].index(); }
-
-  Device& device_;
-  const LoadedPass& loaded_;
-  Stream side_;
-  Event event_;
-  ByKind<int> launches_{};
-  ByKind<std::vector<double>> launch_seconds_;
-  std::vector<double> event_seconds_;
-};
+  return summarise(savings);
+}
 
 }  // namespace
 
@@ -212,15 +133,12 @@ GpuPassTimes time_gpu_passes(const Machine& machine, std::span<const Job> jobs) 
     ModelLoad load(*device, needs);
     const LoadedPass smallest(passes.front(), *device, load);
     KernelTimer kernels(*device, load);
-    LaunchTimer launches(*device, smallest);
-    times.graph_saving_seconds = launches.graph_saving(kernels.time(smallest));
+    times.graph_saving_seconds = graph_saving_seconds(*device, smallest, kernels.time(smallest));
     for (const ModelPass& pass : std::span(passes).subspan(1)) {
       machine.begin("timing the model's kernels");
       kernels.time({pass, *device, load});
-      launches.sample();
     }
     kernels.report(times);
-    launches.report(times);
   });
   return times;
 }

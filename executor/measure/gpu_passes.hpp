@@ -13,16 +13,11 @@ struct GpuPassTimes {
   std::vector<KernelSample> kernels;
   Measured stamp_seconds;         ///< What timing a kernel between two events adds to it.
   Measured graph_saving_seconds;  ///< For each launch.
-  // The host's cost of each.
-  Measured launch_seconds;
-  Measured gemm_launch_seconds;
-  Measured attention_launch_seconds;
-  Measured event_seconds;
 };
 
 /// Repeats each job's forward and backward pass until the power limit has set the clock, and times its kernels there.
 /// A kernel on its own would run at a clock, and from a cache, that no step gives it. The first job must be so small
-/// that the GPU waits for the host: it times the launches.
+/// that the gaps between its kernels show what a graph saves.
 GpuPassTimes time_gpu_passes(const Machine& machine, std::span<const Job> jobs);
 
 }  // namespace stepcast::executor

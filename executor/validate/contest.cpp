@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "executor/measure/launch_times.hpp"
 #include "executor/measure/rig.hpp"
 #include "executor/run/measured_timeline.hpp"
 #include "executor/validate/rehearsal.hpp"
@@ -20,6 +21,7 @@ constexpr double settled_half_width = 0.01;
 constexpr double round_seconds = 0.5;  ///< Of one contender's timed steps.
 constexpr int fewest_steps = 3;
 constexpr int most_steps = 100;
+constexpr double notable_host_share = 0.05;
 
 /// One contender's plan and its samples, one of each for a round.
 struct Entry {
@@ -75,6 +77,22 @@ void measure_round(const Machine& machine, Entry& entry, Outcome& outcome, Conte
   }
 }
 
+/// Either the prediction waits for the host, or the step is slower than predicted. All ranks agree on it.
+bool host_may_set_pace(const Outcome& outcome) {
+  const double host_seconds = outcome.predicted_phases[static_cast<std::size_t>(Phase::host)];
+  return std::max(host_seconds, outcome.measured_seconds.mean - outcome.predicted_seconds) >
+         notable_host_share * outcome.predicted_seconds;
+}
+
+/// Only reports: no prediction is corrected by it.
+void check_host(const Machine& machine, const Gpu& described, std::vector<LaunchTimes>& rounds, Contest& contest) {
+  const double calibrated_seconds = described.calibration ? described.calibration->gemm_launch_seconds : 0;
+  if (calibrated_seconds == 0 || contest.device.is_cpu || contest.device.is_shared) return;
+  if (std::ranges::none_of(contest.outcomes, host_may_set_pace)) return;
+  rounds.push_back(time_launches(machine));
+  contest.host = {calibrated_seconds, summarise(rounds, &LaunchTimes::gemm_seconds)};
+}
+
 }  // namespace
 
 Phases phases_of(const Breakdown& breakdown) {
@@ -112,12 +130,14 @@ Contest hold_contest(const Machine& machine, const Cluster& cluster, std::vector
   // Times on a shared device mean nothing, so more of them would add nothing.
   const bool shared = largest_over_ranks(machine.network, contest.device.is_shared ? 1 : 0) > 0;
   contest.device.is_shared = shared;
+  std::vector<LaunchTimes> launch_rounds;
   do {
     for (std::size_t turn = 0; turn < entries.size(); ++turn) {
       // Each round starts with another, so that no contender always follows the same one.
       const std::size_t index = (turn + contest.rounds) % entries.size();
       measure_round(machine, entries[index], contest.outcomes[index], contest);
     }
+    check_host(machine, cluster.gpu(), launch_rounds, contest);
     contest.settled = ++contest.rounds >= fewest_rounds && std::ranges::all_of(contest.outcomes, is_narrow);
   } while (!shared && !contest.settled && contest.rounds < most_rounds &&
            (contest.rounds < fewest_rounds ||

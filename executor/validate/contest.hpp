@@ -42,6 +42,12 @@ struct ContestOptions {
   double budget_seconds = 0;  ///< Once it is spent, no further round starts, whatever the noise.
 };
 
+/// The host's cost of launching a GEMM, which tells a wrong model from a host whose speed has changed.
+struct HostSpeed {
+  double calibrated_seconds = 0;
+  Measured seconds;  ///< Between the rounds.
+};
+
 struct Contest {
   std::vector<Outcome> outcomes;
   DeviceInfo device;
@@ -49,6 +55,7 @@ struct Contest {
   bool settled = false;  ///< Every interval became narrow enough within the budget.
   bool unfused_attention = false;
   std::optional<WeightCheck> weights;
+  std::optional<HostSpeed> host;  ///< On a calibrated GPU, where the host may set a step's pace.
 };
 
 /// Predicts every contender under the `native` profile, and only then measures them, in rounds that take each in turn.

@@ -25,9 +25,9 @@ std::string why_incomparable(const DeviceInfo& device, const Gpu& described) {
   const bool describes_cpu = described.calibration && described.calibration->is_cpu;
   // Presets say "H100 SXM" where the driver says "NVIDIA H100 80GB HBM3".
   const std::string model = lower_case(split(described.name, ' ').front());
-  const bool same_gpu = described.sm_count == device.sm_count &&
-                        (described.calibration ? described.name == device.name
-                                               : lower_case(device.name).find(model) != std::string::npos);
+  const bool same_gpu =
+      described.sm_count == device.sm_count &&
+      (described.calibration ? described.name == device.name : contains(lower_case(device.name), model));
   if (device.is_cpu ? describes_cpu : !describes_cpu && same_gpu) return {};
   return fmt::format("the cluster describes {}, and this ran on {}", described.name, device.name);
 }
@@ -38,15 +38,26 @@ bool keeps_narrow_state(const Job& job) {
          (!options.store_params && !options.store_param_remainders && options.param_sync_dtype != DType::fp32);
 }
 
-std::string describe_miss(const Outcome& outcome, double tolerance) {
+/// Whether the host's speed has changed the same way as the step's, and by at least half as much.
+bool drift_explains(const HostSpeed& host, const Outcome& outcome) {
+  return (host.calibrated_seconds / host.seconds.value - 1) / error_of(outcome) >= 0.5;
+}
+
+std::string describe_miss(const Contest& contest, const Outcome& outcome, double tolerance) {
   std::size_t worst = 0;
   const auto gap = [&](std::size_t phase) {
     return std::abs(outcome.predicted_phases[phase] - outcome.measured_phases[phase].mean);
   };
   for (std::size_t phase = 1; phase < phase_names.size(); ++phase) worst = gap(phase) > gap(worst) ? phase : worst;
-  const char* advice = static_cast<Phase>(worst) == Phase::communication
-                           ? "check the cluster's bandwidth, or measure it with `stepcast calibrate`"
-                           : "`stepcast calibrate` with this job measures its kernels";
+  const bool in_traffic = static_cast<Phase>(worst) == Phase::communication;
+  std::string advice = in_traffic ? "check the cluster's bandwidth, or measure it with `stepcast calibrate`"
+                                  : "`stepcast calibrate` with this job measures its kernels";
+  if (!in_traffic && contest.host && drift_explains(*contest.host, outcome)) {
+    advice = fmt::format(
+        "the host's speed has changed, since a GEMM's launch took {} in the calibration and {} now. Bind each rank to "
+        "cores that nothing else uses, and calibrate again",
+        format_seconds(contest.host->calibrated_seconds), format_seconds(contest.host->seconds.value));
+  }
   return fmt::format(
       "the {} is predicted {:+.1f}% off, beyond {:g}%. Most of that is in {}: {} predicted, {} measured; {}",
       outcome.contender.role, 100 * error_of(outcome), 100 * tolerance, phase_names[worst],
@@ -100,7 +111,7 @@ Verdict judge(const Contest& contest, const Gpu& described, double tolerance) {
   if (contest.weights) judge_weights(contest, *contest.weights, verdict);
   for (const Outcome& outcome : contest.outcomes) {
     if (verdict.why_incomparable.empty() && !(std::abs(error_of(outcome)) <= tolerance)) {
-      verdict.failures.push_back(describe_miss(outcome, tolerance));
+      verdict.failures.push_back(describe_miss(contest, outcome, tolerance));
     }
   }
   if (verdict.why_incomparable.empty()) count_pairs(contest.outcomes, verdict);

@@ -139,6 +139,20 @@ TEST_CASE("A miss beyond the tolerance fails, and names the phase that holds mos
             .ordered_pairs == 0);
 }
 
+TEST_CASE("A miss is put down to the host only where its launches have changed that way, and by enough") {
+  const auto advice = [](double predicted, double calibrated_us, double measured_us) {
+    Outcome outcome = outcome_of(predicted, 1);
+    outcome.predicted_phases = {0.5, 0.1, 0, predicted - 0.6};
+    outcome.measured_phases = {{{0.5}, {0.1}, {0}, {0.4}}};
+    const HostSpeed host{calibrated_us * 1e-6, {measured_us * 1e-6}};
+    return judge({.outcomes = {outcome}, .device = h100, .host = host}, described_h100(), 0.1).failures.at(0);
+  };
+  testing::check_mentions(advice(1.48, 11.1, 7.5), {"+48.0%", "11.1 us in the calibration and 7.5 us now"});
+  testing::check_mentions(advice(0.7, 7.5, 11.1), {"-30.0%", "host's speed has changed"});
+  testing::check_mentions(advice(1.48, 7.9, 7.5), {"measures its kernels"});
+  testing::check_mentions(advice(1.48, 7.5, 11.1), {"measures its kernels"});
+}
+
 TEST_CASE("A cluster whose bandwidth is wrong tenfold, either way, fails and points at communication") {
   const auto step_at = [](double nic_gbps) {
     Job job = testing::job_from(R"(
