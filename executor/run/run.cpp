@@ -87,6 +87,7 @@ RunReport run_job(const LocalJob& local, const RunOptions& options, Network& net
       fmt::format("{} {} {} {} {} {} {}", options.with_load, options.steps, options.seed, options.resume.empty(),
                   options.save.empty(), options.trace.empty(), local.job.training.cuda_graphs);
   Rank rank(local.plan, network, device, {.loss_scale_window = options.loss_scale_window, .agreement = agreement});
+  if (!options.save.empty()) require_savable(rank);
   std::optional<ModelLoad> load;
   together(network, [&] {
     const LoadNeeds needs = needs_of(local.plan, rank.program);

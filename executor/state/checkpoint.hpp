@@ -10,7 +10,10 @@ namespace stepcast::executor {
 
 inline constexpr int checkpoint_format_version = 1;
 
-// All ranks must call `save_checkpoint` and `load_checkpoint`, and all of them throw if one does.
+// All ranks must call those that take a Rank, and all of them throw if one does.
+
+/// Refuses a checkpoint that the format cannot hold, before any step is spent on it.
+void require_savable(Rank& rank);
 
 /// Rank 0 writes the file as the owners send it their fragments. It appears whole or not at all. `steps` counts
 /// skipped ones too.

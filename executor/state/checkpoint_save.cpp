@@ -18,6 +18,10 @@ class Saver {
     for (const Program& program : rank.plan.programs) homes_.push_back(homes_of(program));
   }
 
+  void try_header() {
+    on_writer([&] { header(); });
+  }
+
   void save(const std::filesystem::path& path) {
     on_writer([&] { file_.emplace(path).append(header()); });
     for (const WholeTensor& whole : wholes_) {
@@ -126,6 +130,8 @@ class Saver {
 };
 
 }  // namespace
+
+void require_savable(Rank& rank) { Saver(rank, {}).try_header(); }
 
 void save_checkpoint(Rank& rank, std::int64_t steps, const std::filesystem::path& path) {
   rank.device.finish_all();

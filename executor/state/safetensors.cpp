@@ -10,6 +10,7 @@
 #include "kernels/cpu/run.hpp"
 #include "sim/job/document.hpp"
 #include "sim/job/errors.hpp"
+#include "sim/job/json.hpp"
 #include "sim/job/text.hpp"
 #include "sim/job/units.hpp"
 
@@ -84,7 +85,7 @@ void TensorFile::read_header(std::int64_t file_bytes) {
   std::string text(length, ' ');
   stream_.read(text.data(), std::ssize(text));
 
-  const Value header = parse_json(text, name_ + " (its header)");
+  const Value header = parse_tensor_file_json(text, name_ + " (its header)");
   std::int64_t needed = 0;
   for (const auto& [key, value] : *header.get_if<Value::Object>()) {
     if (key == "__metadata__") {
@@ -157,6 +158,12 @@ std::string tensor_file_header(std::span<const NamedSize> tensors, const Metadat
   std::string text = to_json(std::move(members));
   text.resize(round_up(std::ssize(text), length_bytes), ' ');
   const std::uint64_t length = text.size();
+  if (length > largest_header_bytes) {
+    throw InputError(fmt::format(
+        "{} tensors need a header of {} bytes, and a safetensors file allows {}; list fewer tensors, or shorten their "
+        "names",
+        format_count(std::ssize(tensors)), format_count(std::ssize(text)), format_count(largest_header_bytes)));
+  }
   return std::string(reinterpret_cast<const char*>(&length), length_bytes) + text;
 }
 

@@ -53,7 +53,8 @@ struct NamedSize {
   std::int64_t elements = 0;
 };
 
-/// What precedes the data in a file of flat F32 tensors, which follow in this order.
+/// What precedes the data in a file of flat F32 tensors, which follow in this order. Throws an InputError where no
+/// reader would open it.
 std::string tensor_file_header(std::span<const NamedSize> tensors, const Metadata& metadata = {});
 
 }  // namespace stepcast::executor

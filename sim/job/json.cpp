@@ -31,6 +31,7 @@ std::size_t end_of_text(std::string_view text, std::size_t at) {
 
 /// Counts values and levels by the punctuation, which is ten times as fast as building the tree to find them too many.
 void require_room_for(std::string_view text, const TreeBuilder& tree) {
+  const std::int64_t max_nodes = tree.max_nodes();
   std::int64_t nodes = 0;
   int depth = 0;
   bool opens_value = true;
@@ -39,7 +40,7 @@ void require_room_for(std::string_view text, const TreeBuilder& tree) {
     const bool closes = letter == ']' || letter == '}';
     if (opens_value && !closes && letter != '/' && letter > ' ') {
       opens_value = false;
-      if (++nodes > max_document_nodes || depth >= max_document_depth) {
+      if (++nodes > max_nodes || depth >= max_document_depth) {
         tree.require_room(nodes, depth, 1 + static_cast<int>(std::ranges::count(text.substr(0, at), '\n')));
       }
     }
@@ -167,6 +168,10 @@ Value parse_json(std::string_view text, const std::string& source) {
 
 Value parse_job_json(std::string_view text, const std::string& source) {
   return JsonEvents(text, source, TreeBuilder::Limits::of_a_job).parse();
+}
+
+Value parse_tensor_file_json(std::string_view text, const std::string& source) {
+  return JsonEvents(text, source, TreeBuilder::Limits::of_a_tensor_file).parse();
 }
 
 std::string to_json(const Value& value, int indent) {

@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::size_t max_top_level_keys = 10'000;
 constexpr std::size_t most_searched_keys = 16;
+/// The format allows a header 100 MB, and an entry takes more than 7 bytes for each of its values.
+constexpr std::int64_t max_tensor_file_nodes = 14'000'000;
 
 }  // namespace
 
@@ -60,13 +62,20 @@ bool TreeBuilder::expects_key() const {
   return !levels_.empty() && levels_.back().container.get_if<Value::Object>() && !levels_.back().has_key;
 }
 
+std::int64_t TreeBuilder::max_nodes() const {
+  return limits_ == Limits::of_a_tensor_file ? max_tensor_file_nodes : max_document_nodes;
+}
+
 void TreeBuilder::require_room(std::int64_t nodes, int depth, int line) const {
   if (depth >= max_document_depth) {
     throw InputError({source_, line}, fmt::format("nested deeper than the limit of {} levels", max_document_depth));
   }
-  if (nodes > max_document_nodes || text_bytes_ > 2 * max_text_file_bytes) {
-    throw InputError({source_, line}, fmt::format("expands past the limit of {} values or {} MiB of text",
-                                                  max_document_nodes, 2 * max_text_file_bytes >> 20));
+  if (nodes > max_nodes()) {
+    throw InputError({source_, line}, fmt::format("expands past the limit of {} values", max_nodes()));
+  }
+  if (limits_ != Limits::of_a_tensor_file && text_bytes_ > 2 * max_text_file_bytes) {
+    throw InputError({source_, line},
+                     fmt::format("expands past the limit of {} MiB of text", 2 * max_text_file_bytes >> 20));
   }
 }
 

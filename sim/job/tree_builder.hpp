@@ -13,8 +13,9 @@ inline constexpr std::size_t max_listed_tensors = 200'000;
 /// Assembles a Value from a parser's events, within the limits of document.hpp.
 class TreeBuilder {
  public:
-  /// A job's files also have limits on their top-level keys and on their tensors.
-  enum class Limits { general, of_a_job };
+  /// A job's files also have limits on their top-level keys and on their tensors. A tensor file's header may have as
+  /// many values as the entries that fit into it.
+  enum class Limits { general, of_a_job, of_a_tensor_file };
 
   explicit TreeBuilder(std::string source, Limits limits = Limits::of_a_job)
       : source_(std::move(source)), limits_(limits) {}
@@ -28,6 +29,7 @@ class TreeBuilder {
   void add(Value value, int line);
   /// Counts a copy that the parser keeps for itself against the same limits.
   void count_copy(const Value& value) { count(value, 0, value.line); }
+  std::int64_t max_nodes() const;
   /// Throws if so many values, or one inside so many containers, would pass a limit.
   void require_room(std::int64_t nodes, int depth, int line) const;
   bool expects_key() const;

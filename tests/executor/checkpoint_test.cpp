@@ -12,6 +12,8 @@
 #include "executor/run/run.hpp"
 #include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
+#include "sim/job/tree_builder.hpp"
+#include "sim/job/units.hpp"
 #include "tests/executor/support/comparison.hpp"
 #include "tests/executor/support/ranks.hpp"
 #include "tests/executor/support/trials.hpp"
@@ -140,6 +142,18 @@ TEST_CASE("a truncated, damaged, newer or mismatched checkpoint is refused with 
                  {"param/a", "the model lacks"});
   check_mentions(refusal(tensor_file_header({}), local), {"is no checkpoint", "--weights"});
   CHECK(refusal(replaced(good, "crc32", "crc33"), local) == "");
+}
+
+TEST_CASE("every header that is written opens again, also for three fields of the most tensors that a job may list") {
+  std::vector<NamedSize> tensors(3 * max_listed_tensors);
+  for (std::size_t index = 0; index < tensors.size(); ++index) tensors[index].name = std::to_string(index);
+  const ScratchFolder scratch;
+  CHECK(TensorFile(scratch.write("many", tensor_file_header(tensors))).entries().size() == tensors.size());
+
+  tensors = {{std::string(80 * mebibyte, 'a'), 0}};
+  CHECK(TensorFile(scratch.write("long", tensor_file_header(tensors))).entries().size() == 1);
+  tensors.push_back({std::string(20 * mebibyte, 'b'), 0});
+  check_mentions(input_error_of([&] { tensor_file_header(tensors); }), {"2 tensors", "allows 100,000,000"});
 }
 
 TEST_CASE("a full disk, or a kill in mid-save, leaves the earlier checkpoint whole") {
