@@ -55,7 +55,7 @@ Fabric fabric_of(ClusterSpec spec, const ClusterChoice& choice) {
 
 struct Cluster::State {
   Fabric fabric;
-  std::map<int, double> slowdowns;
+  std::map<int, Straggler> stragglers;
   std::vector<int> straggler_ranks;
 };
 
@@ -68,9 +68,11 @@ Cluster::Cluster(ClusterSpec spec, const ClusterChoice& choice) {
       throw InputError(fmt::format("cluster.stragglers names rank {}, but the job has ranks 0 to {}", straggler.rank,
                                    state.fabric.ranks() - 1));
     }
-    state.slowdowns.try_emplace(straggler.rank, 1).first->second *= straggler.slowdown;
+    Straggler& merged = state.stragglers[straggler.rank];
+    merged.slowdown *= straggler.slowdown;
+    merged.delay_ms += straggler.delay_ms;
   }
-  for (const auto& [rank, slowdown] : state.slowdowns) state.straggler_ranks.push_back(rank);
+  for (const auto& [rank, straggler] : state.stragglers) state.straggler_ranks.push_back(rank);
   state_ = std::make_shared<const State>(std::move(state));
 }
 
@@ -81,8 +83,13 @@ int Cluster::gpus_per_node() const { return fabric().gpus_per_node(); }
 int Cluster::nodes() const { return fabric().nodes(); }
 
 double Cluster::compute_slowdown(int rank) const {
-  const auto found = state_->slowdowns.find(rank);
-  return found == state_->slowdowns.end() ? 1 : found->second;
+  const auto found = state_->stragglers.find(rank);
+  return found == state_->stragglers.end() ? 1 : found->second.slowdown;
+}
+
+double Cluster::delay_seconds(int rank) const {
+  const auto found = state_->stragglers.find(rank);
+  return found == state_->stragglers.end() ? 0 : found->second.delay_ms * 1e-3;
 }
 
 std::span<const int> Cluster::straggler_ranks() const { return state_->straggler_ranks; }

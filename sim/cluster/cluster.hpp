@@ -37,6 +37,8 @@ class Cluster {
 
   /// How many times as long the rank's compute takes: 1 but for a straggler.
   double compute_slowdown(int rank) const;
+  /// How late the rank starts the last transfer of a step: 0 but for a straggler.
+  double delay_seconds(int rank) const;
   /// In ascending order.
   std::span<const int> straggler_ranks() const;
   /// The nodes that have, or sit under, a slow link, in ascending order.

@@ -133,7 +133,17 @@ Cause Device::obstacle(StreamId id, const Entry& entry) {
   if (instruction->code == Opcode::transfer && communicators_[instruction->target].served != entry.turn) {
     return Cause::communicator;
   }
-  return queues_[streams_[id].queue].served == entry.ticket ? Cause::unknown : Cause::queue;
+  if (queues_[streams_[id].queue].served != entry.ticket) return Cause::queue;
+  return entry.launch.delay > 0 && still_delayed(id, entry.launch) ? Cause::launch : Cause::unknown;
+}
+
+bool Device::still_delayed(StreamId id, const Launch& launch) {
+  Picoseconds& until = streams_[id].delayed_until;
+  if (until == 0) {
+    until = world_.now + launch.delay;
+    world_.timers.set(world_.stream_timer(rank_class_, id), until);
+  }
+  return world_.now < until;
 }
 
 void Device::start(StreamId id, const Entry& entry) {
@@ -154,6 +164,7 @@ void Device::start(StreamId id, const Entry& entry) {
   stream.running = true;
   stream.held_by = Cause::stream;
   stream.started = world_.now;
+  stream.delayed_until = 0;
 
   if (instruction.code == Opcode::kernel) {
     stream.work_left = instruction.price.seconds * picoseconds_per_work_second_;

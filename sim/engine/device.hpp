@@ -18,6 +18,7 @@ struct Launch {
   Picoseconds issued = 0;
   int micro_batch = -1;
   SpanId host_span = no_span;
+  Picoseconds delay = 0;  ///< It starts so long after nothing else holds it.
 };
 
 /// The work that is still under way at the end of a step.
@@ -85,6 +86,7 @@ class Device {
     Cause held_by = Cause::stream;
     Picoseconds held_since = 0;
     Picoseconds started = 0;
+    Picoseconds delayed_until = 0;  ///< Of its next launch, once the delay has begun.
     // Of a running transfer.
     int open_legs = 0;
     int sms = 0;
@@ -106,6 +108,7 @@ class Device {
   /// Returns whether anything moved.
   bool advance(StreamId stream);
   Cause obstacle(StreamId stream, const Entry& entry);
+  bool still_delayed(StreamId stream, const Launch& launch);
   void start(StreamId stream, const Entry& entry);
   double slowdown_of(const KernelPrice& kernel, const CollectiveLoad& load) const;
 

@@ -62,7 +62,8 @@ class Folder {
     colours.reserve(leaders_.size());
     for (int slot = 0; slot < window_.slot_count(); ++slot) {
       const int rank = window_.rank_at(slot);
-      colours.push_back(blend_number(blend(0, window_.program_of(rank)), cluster_.compute_slowdown(rank)));
+      const Colour pace = blend_number(blend(0, window_.program_of(rank)), cluster_.compute_slowdown(rank));
+      colours.push_back(blend_number(pace, cluster_.delay_seconds(rank)));
     }
     for (const auto& group : graph_.groups) colours.push_back(colour_of(group, pattern_.routes[group.route]));
     for (const LinkId link : links_) colours.push_back(blend_number(2, cluster_.link_bytes_per_second(link)));
@@ -96,8 +97,8 @@ class Folder {
     for (int slot = 0; slot < window_.slot_count(); ++slot) {
       const int rank = window_.rank_at(slot);
       if (opens_class(slot, fold_.classes.size())) {
-        fold_.classes.push_back(
-            {window_.program_of(rank), rank, 0, cluster_.compute_slowdown(rank), no_groups, no_groups});
+        fold_.classes.push_back({window_.program_of(rank), rank, 0, cluster_.compute_slowdown(rank), no_groups,
+                                 no_groups, cluster_.delay_seconds(rank)});
       }
       fold_.classes[class_of_[slot]].rank_count += window_.ranks_at(slot);
     }

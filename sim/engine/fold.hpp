@@ -19,6 +19,7 @@ struct Fold {
     // By route.
     std::vector<int> groups;           ///< Its collectives' group, or the one in which it sends.
     std::vector<int> incoming_groups;  ///< The one in which it receives.
+    double delay_seconds = 0;          ///< Of its last transfer.
 
     int group_on(int route, bool receives) const { return (receives ? incoming_groups : groups)[route]; }
   };

@@ -19,7 +19,24 @@ Host::Host(World& world, Device& device, SteadyState& steady_state, int rank_cla
       steady_state_(steady_state),
       rank_class_(rank_class),
       passages_(world.script.programs[world.fold.classes[rank_class].program]),
+      late_(find_late_transfer()),
       histories_(world.script.excerpts.size()) {}
+
+Host::LateTransfer Host::find_late_transfer() const {
+  const Picoseconds delay = to_picoseconds(world_.fold.classes[rank_class_].delay_seconds);
+  if (delay == 0) return {};
+  for (auto passage = passages_.rbegin(); passage != passages_.rend(); ++passage) {
+    const std::span<const Instruction> instructions = world_.script.between(passage->begin, passage->end);
+    const auto last =
+        std::ranges::find(instructions.rbegin(), instructions.rend(), Opcode::transfer, &Instruction::code);
+    if (last != instructions.rend()) return {&*passage, &*last, delay};
+  }
+  return {};
+}
+
+Picoseconds Host::delay_of(const Instruction& instruction) const {
+  return &instruction == late_.instruction && current_ == late_.passage && next_repeat_ == 0 ? late_.delay : 0;
+}
 
 bool Host::run() {
   bool moved = false;
@@ -49,7 +66,8 @@ void Host::issue() {
     }
     const SpanId span = recorder != nullptr ? recorder->issued(rank_class_, *current_, instruction, clock_) : no_span;
     if (instruction.launches()) {
-      device_.launch({&instruction, clock_ + instruction.launch_time, current_->micro_batch, span});
+      device_.launch(
+          {&instruction, clock_ + instruction.launch_time, current_->micro_batch, span, delay_of(instruction)});
       launches_ += instruction.price.launches;
     } else if (instruction.code == Opcode::record) {
       device_.record(instruction.stream, instruction.target);
@@ -102,7 +120,7 @@ bool Host::finish_step() {
 bool Host::enter(const Passage& passage) {
   if (passage.excerpt != no_excerpt) {
     bool alone = false;
-    if (passage.sealed && world_.conditions.shortcuts) {
+    if (passage.sealed && world_.conditions.shortcuts && &passage != late_.passage) {
       if (!device_.drained(main_stream)) return false;
       alone = device_.idle() && secluded(passage.excerpt);
       if (alone && skip_repeats(passage)) return true;

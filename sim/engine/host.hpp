@@ -44,6 +44,15 @@ class Host {
     Breakdown totals;
   };
 
+  /// A straggler's last transfer, which is in the last repeat of its passage.
+  struct LateTransfer {
+    const Passage* passage = nullptr;
+    const Instruction* instruction = nullptr;
+    Picoseconds delay = 0;
+  };
+
+  LateTransfer find_late_transfer() const;
+  Picoseconds delay_of(const Instruction& instruction) const;
   bool proceed();
   void issue();
   bool finish_wait();
@@ -63,6 +72,7 @@ class Host {
   SteadyState& steady_state_;
   int rank_class_;
   std::span<const Passage> passages_;
+  LateTransfer late_;
 
   Picoseconds clock_ = 0;
   Picoseconds wakes_at_ = 0;

@@ -62,6 +62,7 @@ struct Model {
 struct Straggler {
   int rank = 0;
   double slowdown = 1;
+  double delay_ms = 0;  ///< In every step, it starts its last transfer so much later than it could.
 };
 
 /// A link that delivers 1/`slowdown` of its bandwidth, in both directions.

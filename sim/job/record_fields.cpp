@@ -13,6 +13,7 @@ namespace {
 constexpr std::int64_t max_listed_elements = std::int64_t{1} << 48;
 constexpr double max_tensor_us = 1e9;
 constexpr double max_slowdown = 1e6;
+constexpr double max_delay_ms = 1e6;
 
 /// A mapping whose keys must all be `known`.
 class Record {
@@ -98,10 +99,13 @@ void read_stragglers(Job& job, const Setting& list) {
   job.cluster.stragglers.clear();
   std::unordered_set<int> ranks;
   for (const Setting& item : list.items()) {
-    const Record record(item, {"rank", "slowdown"});
+    const Record record(item, {"rank", "slowdown", "delay_ms"});
     const auto rank = static_cast<int>(record.need("rank").integer(0, max_ranks - 1));
     if (!ranks.insert(rank).second) record.need("rank").reject("a rank that is not yet in the list");
-    job.cluster.stragglers.push_back({rank, record.need("slowdown").number(1, max_slowdown)});
+    Straggler& straggler = job.cluster.stragglers.emplace_back(Straggler{rank});
+    const Setting* delay = record.find("delay_ms");
+    if (delay) straggler.delay_ms = delay->number(0, max_delay_ms);
+    if (!delay || record.find("slowdown")) straggler.slowdown = record.need("slowdown").number(1, max_slowdown);
   }
 }
 
@@ -150,12 +154,15 @@ Field tensors() {
 Field stragglers() {
   const auto write = [](const Job& job) {
     return write_list(job.cluster.stragglers, [](const Straggler& straggler) {
-      return Value::Object{{"rank", straggler.rank}, {"slowdown", straggler.slowdown}};
+      Value::Object members{{"rank", straggler.rank}, {"slowdown", straggler.slowdown}};
+      if (straggler.delay_ms > 0) members.push_back({"delay_ms", straggler.delay_ms});
+      return members;
     });
   };
   return {read_stragglers, write,
-          list_schema(R"("rank", "slowdown")",
-                      R"("rank": {"type": "integer", "minimum": 0}, "slowdown": {"type": "number", "minimum": 1})"),
+          list_schema(R"("rank")",
+                      R"("rank": {"type": "integer", "minimum": 0}, "slowdown": {"type": "number", "minimum": 1},
+                         "delay_ms": {"type": "number", "minimum": 0})"),
           resetter(at<&Job::cluster, &ClusterChoice::stragglers>)};
 }
 

@@ -45,7 +45,7 @@ void add_cluster_keys(std::vector<JobKey>& keys) {
                   "Overrides the topology's network cards"});
   keys.push_back({"cluster.nic_gbps", positive(cluster<&ClusterChoice::nic_gbps>, 1e6),
                   "Overrides each card's speed, in gigabits a second"});
-  keys.push_back({"cluster.stragglers", stragglers(), "Ranks whose compute takes so many times as long"});
+  keys.push_back({"cluster.stragglers", stragglers(), "Ranks whose compute is slow, or whose last transfer is late"});
   keys.push_back({"cluster.slow_links", slow_links(), "Links that are so many times slower"});
 }
 

@@ -62,6 +62,16 @@ TEST_CASE("simulate names a straggler, and gives each batch size of a ramp-up") 
   CHECK(ramp.at("rampup.1.step_seconds").number() < ramp.at("step_seconds").number());
 }
 
+TEST_CASE("a rank that is 50 ms late for the last collective adds 50 ms, in which the others wait, and is named") {
+  const Words job = Words{"simulate", "--json", "--set", "optimizer.kind=adam"} + example("bert-large.yaml");
+  const Value on_time = run_stepcast(job).json();
+  const Value late = run_stepcast(job + Words{"--set", "cluster.stragglers=[{rank: 21, delay_ms: 50}]"}).json();
+  const auto added = [&](const char* key) { return late.at(key).number() - on_time.at(key).number(); };
+  CHECK(added("step_seconds") == doctest::Approx(0.05).epsilon(1e-6).scale(0));
+  CHECK(added("breakdown.waiting_for_peer") == doctest::Approx(0.05 * 63 / 64).epsilon(1e-6).scale(0));
+  CHECK(late.at("late_ranks.0.rank") == Value(21));
+}
+
 TEST_CASE("a single hardware queue is questioned only where nothing needs it") {
   const Finished plain = run_stepcast(Words{"tune", "--json"} + llama());
   CHECK(plain.json().at("space").find("env.CUDA_DEVICE_MAX_CONNECTIONS") != nullptr);

@@ -81,6 +81,22 @@ TEST_CASE("folding stays exact with a straggler or a slow link") {
   });
 }
 
+TEST_CASE("a late rank's delay counts once, the same under folding, shortcuts and tracing") {
+  static constexpr double delay_seconds = 100;
+  for_random_jobs(7, 30, 48, [](Job job, std::mt19937& random) {
+    const double on_time = predict_step(job, Cluster(job.cluster)).seconds;
+    job.cluster.stragglers = {{.rank = static_cast<int>(random() % job.cluster.gpus), .delay_ms = 1e3 * delay_seconds}};
+    const Cluster cluster(job.cluster);
+    const StepPrediction late = predict_step(job, cluster);
+    check_same(late, predict_step(job, cluster, {.all_ranks = true, .shortcuts = false}));
+    if (job.cluster.gpus == 1) return;
+    CHECK(late.seconds >= delay_seconds);
+    CHECK(late.seconds <= delay_seconds + 1.5 * on_time);
+    const Timeline timeline = Simulator(job, cluster).trace(make_plan(job, cluster.gpus_per_node()));
+    CHECK(breakdown_of(timeline).total() == doctest::Approx(late.seconds).epsilon(0.01));
+  });
+}
+
 TEST_CASE("a large healthy job folds into one class for each stage") {
   const Job job = job_from(R"({"model": {"layers": 8, "hidden": 1024, "heads": 16, "vocab": 8192, "seq": 512},
     "cluster": {"topology": "dgx-h100", "gpus": 98304}, "parallel": {"tp": 4, "pp": 4}})");
