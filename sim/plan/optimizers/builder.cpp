@@ -97,11 +97,14 @@ void ProgramBuilder::charge_hooks() {
   operations().push_back({.body = std::exchange(pending_hooks_, {.count = 0}), .name = "hooks"});
 }
 
+void ProgramBuilder::require_room(std::int64_t more_operations) const {
+  if ((std::ssize(program_.variants.back().operations) + more_operations) * job_.parallel.pp <= max_operations) return;
+  throw InputError("the optimizer's part of a step passes the limit of " + format_count(max_operations) +
+                   " operations; use fewer micro-batches, or fewer and larger buckets");
+}
+
 void ProgramBuilder::add(const Label& label, const Operation::Body& body) {
-  if (std::ssize(operations()) * job_.parallel.pp > max_operations) {
-    throw InputError("the optimizer's part of a step passes the limit of " + format_count(max_operations) +
-                     " operations; use fewer micro-batches, or fewer and larger buckets");
-  }
+  require_room(0);
   charge_hooks();
   operations().push_back(
       {.body = body, .name = label.name, .purpose = label.purpose, .stream = label.stream, .index = label.index});

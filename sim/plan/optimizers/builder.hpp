@@ -41,6 +41,8 @@ class ProgramBuilder {
   Program& program() { return program_; }
   const Program& program() const { return program_; }
   std::vector<Operation>& operations() { return program_.variants.back().operations; }
+  /// Throws now if so many more would pass the limit, which spares the seconds that it takes to get there.
+  void require_room(std::int64_t more_operations) const;
   bool native() const { return job_.training.software == Software::native; }
   bool model_parallel() const { return workload().replicas.size < plan_.rank_count || job_.parallel.ep > 1; }
   /// The most replicas that lie on one node and divide them all.

@@ -35,6 +35,7 @@ class LambPlanner {
   }
 
   void plan() {
+    builder_.require_room(std::ssize(layout_.pieces) * operations_per_chunk());
     const bool overlaps = options_.overlap_reductions && options_.clip_after_ar;
     issue_schedule(builder_, {.after_gradient = [&](int tensor) {
                      builder_.upstream_hook(HostTask::gradient_hook);
@@ -109,6 +110,15 @@ class LambPlanner {
     return reduce_groups_.empty() ? scatter_groups_ : reduce_groups_;
   }
 
+  bool reduces_whole_blocks() const { return options_.full_ar && options_.fuse_scale && !options_.clip_after_ar; }
+
+  int operations_per_chunk() const {
+    constexpr int per_reduction = 3;  // A wait, the call and a record.
+    const int reductions = (scatter_groups_.empty() ? 0 : 1) + (reduce_groups_.empty() ? 0 : 1);
+    const int gathers = gathered_.order == Order::flat && !options_.skip_allgather ? 1 : 0;
+    return (reduces_whole_blocks() ? 0 : per_reduction * reductions) + gathers;
+  }
+
   Extent block_extent(int block) const {
     const std::int64_t size = layout_.flat_elements() / options_.dwu_num_blocks;
     return {block * size, (block + 1) * size};
@@ -152,7 +162,7 @@ class LambPlanner {
     };
     builder_.upstream_host_work(HostTask::visit_bucket, options_.dwu_num_chunks);
     const EventId flattened = builder_.record(main_stream);
-    if (options_.full_ar && options_.fuse_scale && !options_.clip_after_ar) {
+    if (reduces_whole_blocks()) {
       reduce(reduce_groups_, block, flattened, first(reduce_groups_, block, block_extent(block)));
       return;
     }

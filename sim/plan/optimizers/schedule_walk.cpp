@@ -15,11 +15,16 @@ struct Position {
 class ScheduleWalk {
  public:
   ScheduleWalk(ProgramBuilder& builder, const ScheduleHooks& hooks)
-      : workload_(builder.workload()), stage_(builder.stage()), operations_(builder.operations()), hooks_(hooks) {}
+      : builder_(builder),
+        workload_(builder.workload()),
+        stage_(builder.stage()),
+        operations_(builder.operations()),
+        hooks_(hooks) {}
 
   void run() {
     int call = 0;
-    for (const Pass& pass : stage_.passes) {
+    for (std::int64_t passes_done = 0; const Pass& pass : stage_.passes) {
+      if (hooks_.every_micro_batch) look_ahead(passes_done++);
       while (call < pass.begin) visit_call(call++);
       if (hooks_.before_pass) hook_at({call}, [&] { hooks_.before_pass(pass); });
       while (call < pass.end) visit_call(call++);
@@ -30,6 +35,15 @@ class ScheduleWalk {
   }
 
  private:
+  /// After the first, every micro-batch adds the same, so a few of them tell whether all will fit.
+  void look_ahead(std::int64_t passes_done) {
+    constexpr std::int64_t sample_passes = 8;
+    if (passes_done == sample_passes) operations_before_sample_ = std::ssize(operations_);
+    if (passes_done != 2 * sample_passes) return;
+    const std::int64_t samples_left = (std::ssize(stage_.passes) - passes_done - 1) / sample_passes;
+    builder_.require_room(samples_left * (std::ssize(operations_) - operations_before_sample_));
+  }
+
   void visit_call(int index) {
     const Call& call = stage_.schedule[index];
     const bool weights = hooks_.before_weight && (call.first_use || hooks_.every_micro_batch);
@@ -94,11 +108,13 @@ class ScheduleWalk {
     issued_.operation = ends_repeat ? 0 : end;
   }
 
+  const ProgramBuilder& builder_;
   const Workload& workload_;
   const Stage& stage_;
   std::vector<Operation>& operations_;
   const ScheduleHooks& hooks_;
   Position issued_;
+  std::int64_t operations_before_sample_ = 0;
 };
 
 }  // namespace
