@@ -4,6 +4,7 @@
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/cluster.hpp"
+#include "sim/job/defaults.hpp"
 #include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/units.hpp"
@@ -33,6 +34,7 @@ void print_summary(const Job& job, std::int64_t parameters) {
   print_line(fmt::format("GPUs: {} = {} data x {} tensor x {} context x {} pipeline; micro-batches a step: {}",
                          job.cluster.gpus, job.data_parallel_size(), job.parallel.tp, job.parallel.cp, job.parallel.pp,
                          job.micro_batches()));
+  if (const std::string bucket = describe_bucket_size(job); !bucket.empty()) print_line("Bucket size: " + bucket);
 }
 
 void print_keys(const Value& document, const JobDraft& draft) {

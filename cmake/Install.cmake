@@ -36,7 +36,7 @@ stepcast_export(executor ${CMAKE_INSTALL_INCLUDEDIR} kernels executor)
 install(DIRECTORY executor/include/ TYPE INCLUDE COMPONENT dev)
 
 configure_package_config_file(cmake/stepcast-config.cmake.in stepcast-config.cmake INSTALL_DESTINATION ${package_folder})
-write_basic_package_version_file(stepcast-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(stepcast-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/stepcast-config.cmake ${PROJECT_BINARY_DIR}/stepcast-config-version.cmake
   DESTINATION ${package_folder} COMPONENT dev)
 

@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <new>
 
+#include "cli/common/missing_libraries.hpp"
 #include "cli/common/parse.hpp"
 #include "cli/common/print.hpp"
 #include "sim/job/errors.hpp"
@@ -59,6 +60,12 @@ void print_command_help(const Command& command) {
 /// Replaces this process, so that signals, the exit status and an MPI launcher's environment all carry over.
 [[noreturn]] void hand_over(const HandedCommand& command, std::vector<std::string> words) {
   std::string path = std::filesystem::read_symlink("/proc/self/exe").parent_path() / command.program;
+  if (const std::vector<std::string> missing = missing_libraries(path); !missing.empty()) {
+    throw MachineError(
+        fmt::format("`{}` needs the program {}, and this machine lacks its {}; install or load what is missing, or add "
+                    "its folder to LD_LIBRARY_PATH",
+                    command.name, path, join(missing, ", ")));
+  }
   std::vector<char*> argv{path.data()};
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);

@@ -23,15 +23,17 @@ std::int64_t data_parallel_size(const Job& job) {
   return job.cluster.gpus / (std::int64_t{split.tp} * split.cp * split.pp);
 }
 
-/// The size in force, in elements and in bytes.
+std::string elements_and_bytes(std::int64_t elements, DType type) {
+  return fmt::format("{} elements ({} of {})", format_count(elements), format_bytes(elements * bytes_of(type)),
+                     name_of(type));
+}
+
 std::string megatron_bucket(const Job& job) {
   const MegatronOptions& megatron = job.optimizer.megatron;
   if (!megatron.overlap_grad_reduce) return "unbounded, since overlap_grad_reduce is off";
   if (megatron.bucket_size == 0 && data_parallel_size(job) == 0) return "a default that depends on the GPU count";
   const std::int64_t elements = megatron.bucket_size > 0 ? megatron.bucket_size : default_megatron_bucket_size(job);
-  const DType type = megatron.grad_reduce_in_fp32 ? DType::fp32 : job.training.model_type();
-  return fmt::format("{} elements ({} of {})", format_count(elements), format_bytes(elements * bytes_of(type)),
-                     name_of(type));
+  return elements_and_bytes(elements, megatron.grad_reduce_in_fp32 ? DType::fp32 : job.training.model_type());
 }
 
 class Defaults {
@@ -200,6 +202,18 @@ void warn_of_megatron(const MegatronOptions& megatron, std::vector<std::string>&
 }  // namespace
 
 void fill_defaults(Job& job, const JobDraft& draft, Notes& notes) { Defaults(job, draft, notes).fill(); }
+
+std::string describe_bucket_size(const Job& job) {
+  if (job.optimizer.kind == OptimizerKind::megatron) return megatron_bucket(job) + ", as Megatron-core 0.13 reads it";
+  const auto cap = std::ranges::find(job_keys(), "optimizer.bucket_cap_mb", &JobKey::name);
+  if (!cap->applies_to(job)) return {};
+  const AdamOptions& options = job.optimizer.adam;
+  const bool is_ddp = job.optimizer.kind == OptimizerKind::ddp;
+  if (is_ddp && !options.overlap_grad_sync) return "unbounded, since overlap_grad_sync is off";
+  const auto elements = static_cast<std::int64_t>(options.bucket_cap_mb * mebibyte) / bytes_of(options.grad_sync_dtype);
+  return elements_and_bytes(elements, options.grad_sync_dtype) +
+         (is_ddp ? ", up to the end of a tensor" : ", rounded to aligned shards");
+}
 
 void warn_of_unread_keys(const Job& job, const JobDraft& draft, Notes& notes) {
   for (const JobKey& key : job_keys()) {

@@ -9,6 +9,9 @@ namespace stepcast {
 /// Gives the keys that `draft` leaves out the defaults that depend on other keys, and notes those that matter most.
 void fill_defaults(Job& job, const JobDraft& draft, Notes& notes);
 
+/// The bucket size in force, in elements and in bytes. Empty for an optimizer that has no such setting.
+std::string describe_bucket_size(const Job& job);
+
 /// Warns of each stated key that belongs to another kind of optimizer or model.
 void warn_of_unread_keys(const Job& job, const JobDraft& draft, Notes& notes);
 

@@ -1,5 +1,7 @@
 #include <doctest/doctest.h>
 
+#include <fstream>
+
 #include "sim/job/document.hpp"
 #include "sim/job/files.hpp"
 #include "tests/support/errors.hpp"
@@ -85,12 +87,39 @@ TEST_CASE("bad input exits 2, naming the file, the key and the fix") {
   check_refused({"explain", example_path("config.json"), "--cluster", "dgx-a10"}, {"did you mean dgx-a100?"});
 }
 
+TEST_CASE("explain gives the bucket size in elements and in bytes, whichever the optimizer reads") {
+  const auto summary = [](const std::string& optimizer) {
+    return run_stepcast({"explain", example_path("config.json"), "--gpus", "64", "--set", "optimizer=" + optimizer})
+        .out;
+  };
+  check_mentions(summary("{kind: nemo-adam, bucket_cap_mb: 400, grad_sync_dtype: fp32}"),
+                 {"104,857,600 elements (400.00 MiB of fp32)"});
+  check_mentions(summary("{kind: ddp, grad_sync_dtype: bf16}"), {"13,107,200 elements (25.00 MiB of bf16)"});
+  check_mentions(
+      summary("{kind: megatron, bucket_size: 1048576, overlap_grad_reduce: true, grad_reduce_in_fp32: true}"),
+      {"1,048,576 elements (4.00 MiB of fp32), as Megatron-core 0.13"});
+  CHECK(summary("{kind: lamb}").find("Bucket size") == std::string::npos);
+}
+
 TEST_CASE("a command whose program was not built exits 3 and says so") {
   const ScratchFolder folder;
   std::filesystem::copy_file(build_folder() / "stepcast", folder.path() / "stepcast");
   const Finished done = run_process(folder.path() / "stepcast", {"run", example_path("tiny.yaml")});
   CHECK(done.status == 3);
   check_mentions(done.err, {"stepcast-run", "not built"});
+}
+
+TEST_CASE("a command whose program lacks a shared library exits 3 and names it") {
+  const ScratchFolder folder;
+  std::filesystem::copy_file(build_folder() / "stepcast", folder.path() / "stepcast");
+  std::ifstream file(build_folder() / "stepcast", std::ios::binary);
+  std::string program(std::filesystem::file_size(build_folder() / "stepcast"), ' ');
+  file.read(program.data(), std::ssize(program));
+  program.replace(program.find("libm.so"), 4, "libQ");
+  std::filesystem::permissions(folder.write("stepcast-run", program), std::filesystem::perms::owner_all);
+  const Finished done = run_process(folder.path() / "stepcast", {"run", example_path("tiny.yaml")});
+  CHECK(done.status == 3);
+  check_mentions(done.err, {"stepcast-run", "lacks its libQ.so", "LD_LIBRARY_PATH"});
 }
 
 TEST_CASE("the schemas know the keys of both kinds of file") {
