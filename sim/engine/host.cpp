@@ -1,6 +1,7 @@
 #include "sim/engine/host.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "sim/engine/recorder.hpp"
 
@@ -25,11 +26,11 @@ Host::Host(World& world, Device& device, SteadyState& steady_state, int rank_cla
 Host::LateTransfer Host::find_late_transfer() const {
   const Picoseconds delay = to_picoseconds(world_.fold.classes[rank_class_].delay_seconds);
   if (delay == 0) return {};
-  for (auto passage = passages_.rbegin(); passage != passages_.rend(); ++passage) {
-    const std::span<const Instruction> instructions = world_.script.between(passage->begin, passage->end);
+  for (const Passage& passage : std::views::reverse(passages_)) {
+    const std::span<const Instruction> instructions = world_.script.between(passage.begin, passage.end);
     const auto last =
         std::ranges::find(instructions.rbegin(), instructions.rend(), Opcode::transfer, &Instruction::code);
-    if (last != instructions.rend()) return {&*passage, &*last, delay};
+    if (last != instructions.rend()) return {&passage, &*last, delay};
   }
   return {};
 }
