@@ -22,6 +22,12 @@ constexpr std::clock_t most_ticks_an_input = 20 * CLOCKS_PER_SEC;
 /// libFuzzer passes no context to the function that it calls.
 const FuzzTarget* chosen = nullptr;
 
+/// Stops as on request, with statistics and status 0. `ulimit -t` counts timer ticks, and can be a fifth off.
+void stop_once_time_is_spent(std::clock_t now) {
+  static const char* const seconds = std::getenv("STEPCAST_FUZZ_SECONDS");
+  if (seconds != nullptr && now / CLOCKS_PER_SEC >= std::strtol(seconds, nullptr, 10)) std::raise(SIGUSR1);
+}
+
 }  // namespace
 
 /// In place of the kernels, which parse nothing: it touches the same bytes, for the sanitizer to check.
@@ -33,8 +39,6 @@ void stepcast::kernels::cpu::convert(const Segment& segment, float /*factor*/) {
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** argv) {
-  // Under `ulimit -t`, stop as on request: with statistics and status 0.
-  std::signal(SIGXCPU, [](int) { std::raise(SIGUSR1); });
   const std::string program = std::filesystem::path(**argv).filename();
   for (const FuzzTarget& target : stepcast::testing::fuzz_targets()) {
     if (program == "fuzz_" + std::string(target.name)) chosen = &target;
@@ -48,6 +52,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** argv) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   static const stepcast::testing::ScratchFolder folder;
   const std::clock_t start = std::clock();
+  stop_once_time_is_spent(start);
   try {
     chosen->read({reinterpret_cast<const char*>(data), size}, folder.path() / "input");
   } catch (const stepcast::InputError&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer.
