@@ -15,6 +15,7 @@ constexpr std::size_t longest_path = 256;
 constexpr std::size_t max_values = 100'000;
 constexpr std::size_t max_work = 16'000'000;  ///< In bytes handled.
 constexpr std::size_t work_per_value = 32;
+constexpr std::size_t work_per_cycle = 32'000;  ///< Unwinding one costs far more than following it.
 
 struct Unresolved : std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -60,6 +61,7 @@ class Interpolator {
       throw InputError(leaves_.at(path).origin, "the interpolations expand past their limit; write the values out");
     }
     if (depth > max_interpolation_depth) {
+      work_ += work_per_cycle;
       throw Unresolved(fmt::format("it refers to itself, or through more than the limit of {} interpolations",
                                    max_interpolation_depth));
     }

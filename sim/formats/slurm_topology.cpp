@@ -80,7 +80,7 @@ class SlurmReader {
 };
 
 std::vector<std::string> SlurmReader::expand(std::string_view list, const Origin& origin) {
-  std::vector<std::string> names = expand_host_list(list, names_left_, origin);
+  std::vector<std::string> names = expand_host_list(list, std::min<std::size_t>(names_left_, max_ranks), origin);
   names_left_ -= names.size();
   return names;
 }
@@ -228,7 +228,9 @@ TopologyFacts SlurmReader::finish() {
   assign_nodes();
   require_connected();
   SwitchFacts found{.nodes = std::accumulate(own_nodes_.begin(), own_nodes_.end(), 0), .blocks = blocks_};
-  if (found.nodes > max_ranks) throw InputError({source_}, "the file names too many nodes");
+  if (found.nodes > max_ranks) {
+    throw InputError({source_}, "the file names too many nodes; keep only the part that the job runs on");
+  }
   add_tiers(found);
   facts_.switches = std::move(found);
   return std::move(facts_);

@@ -64,6 +64,11 @@ TEST_CASE("whatever a script copies or searches counts as work") {
                  {"limit of work"});
 }
 
+TEST_CASE("interpolations that go round in circles count as work") {
+  const std::string cycles = "trainer: {devices: 8}\nmodel:\n" + repeated(" k{0}: ${{.k{0}}}\n", 1000);
+  check_mentions(error_reading(cycles), {"interpolations expand past their limit"});
+}
+
 TEST_CASE("XML cannot hide its depth from the check") {
   for (const char* level : {"<a><![CDATA[></a>]]>", "<a><!--></a>-->", "<a><?x ></a>?>"}) {
     check_mentions(topology_error(repeated(level, 100'000)), {"t:1", "nested too deeply"});
@@ -76,6 +81,7 @@ TEST_CASE("XML cannot hide its depth from the check") {
 TEST_CASE("a Slurm file is counted before it is expanded") {
   check_mentions(topology_error("SwitchName=a Nodes=n[0-999][0-999][0-999]"), {"t:1", "too many nodes"});
   check_mentions(topology_error("SwitchName=a Nodes=n[0-9223372036854775807]"), {"t:1", "too many nodes"});
+  check_mentions(topology_error("BlockName=a Nodes=n[0-1048576]"), {"t:1", "too many nodes"});
   check_mentions(topology_error(repeated("SwitchName=s{0} Nodes=n{0}\n", 20'001)), {"t:20001", "20000 switches"});
   check_mentions(topology_error("SwitchName= BlockSizes=1"), {"no line has"});
   CHECK(expand_host_list("a[8-9],,b", 3, {}).size() == 3);
