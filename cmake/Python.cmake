@@ -1,0 +1,25 @@
+# Finds nanobind in the Python that -DPython_EXECUTABLE names, as pip does. Sets STEPCAST_HAS_PYTHON.
+
+set(STEPCAST_HAS_PYTHON OFF)
+if(NOT Python_EXECUTABLE OR NOT PROJECT_IS_TOP_LEVEL)
+  return()
+endif()
+
+find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+if(Python_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(nanobind_DIR "${nanobind_folder}" CACHE PATH "nanobind's CMake files" FORCE)
+  find_package(nanobind CONFIG QUIET)
+  set(problem "has no nanobind; install it with pip")
+else()
+  set(problem "is older than 3.10 or lacks its headers; install python3-dev (apt) or python3-devel (dnf)")
+endif()
+
+if(nanobind_FOUND)
+  set(STEPCAST_HAS_PYTHON ON)
+elseif(SKBUILD)
+  message(FATAL_ERROR "${Python_EXECUTABLE} ${problem}.")
+else()
+  message(WARNING "The Python package is left out, since ${Python_EXECUTABLE} ${problem}.")
+endif()
