@@ -49,9 +49,11 @@ class Simulator {
   std::unique_ptr<State> state_;
 };
 
-/// Megatron insists on CUDA_DEVICE_MAX_CONNECTIONS=1 under tensor or context parallelism, until Blackwell.
+/// Megatron insists on CUDA_DEVICE_MAX_CONNECTIONS=1 under tensor or context parallelism, until Blackwell. Under FSDP
+/// it refuses that value.
 inline bool needs_single_queue(const Job& job, const Gpu& gpu) {
-  return job.parallel.tp * job.parallel.cp > 1 && gpu.generation < GpuGeneration::blackwell;
+  return job.parallel.tp * job.parallel.cp > 1 && gpu.generation < GpuGeneration::blackwell &&
+         job.optimizer.kind != OptimizerKind::fsdp;
 }
 
 /// Plans and predicts a valid job.

@@ -56,7 +56,9 @@ void JobDraft::merge(JobDraft later) {
   }
   append(notes.assumptions, later.notes.assumptions);
   append(notes.warnings, later.notes.warnings);
-  if (later.framework != Framework::none) framework = later.framework;
+  if (later.framework == Framework::none) return;
+  framework = later.framework;
+  launch = std::move(later.launch);
 }
 
 JobDraft draft_of_job_file(const Value& document, const std::string& source) {

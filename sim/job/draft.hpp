@@ -14,6 +14,17 @@ inline constexpr int job_format_version = 1;
 /// Whose launch file a job was read from. A job file or a Hugging Face model names none.
 enum class Framework { none, nemo, megatron_lm };
 
+/// A launch file in its framework's own terms. Advice edits these, and must not contradict those that it leaves.
+struct LaunchFile {
+  struct Stated {
+    Value value;            ///< Null where it cannot be known.
+    bool computed = false;  ///< From other settings, so that it may change with them.
+  };
+
+  std::map<std::string, Stated, std::less<>> settings;  ///< By name in lower case.
+  std::string prefix;                                   ///< What an override must start with: "training.".
+};
+
 /// What the user's files say, before defaults and checks. Every reader yields one; `resolve` makes the Job.
 struct JobDraft {
   struct Entry {
@@ -25,6 +36,7 @@ struct JobDraft {
   std::map<std::string, Entry, std::less<>> entries;  ///< By dotted key: "optimizer.bucket_cap_mb".
   Notes notes;
   Framework framework = Framework::none;
+  LaunchFile launch;
 
   void set(const std::string& key, Value value, Origin origin);
   void assume(const std::string& key, Value value, Origin origin, std::string reason);

@@ -129,6 +129,9 @@ enum class Software {
   native
 };
 
+/// Whose defaults and rules a job follows. `megatron_core_0_13` is the library alone, under the user's own loop.
+enum class Release { megatron_lm_0_21, megatron_lm_0_13, megatron_core_0_13, nemo_2_5, nemo_2_3 };
+
 struct Training {
   Precision precision = Precision::bf16;
   bool fp8_params = false;
@@ -142,7 +145,8 @@ struct Training {
   Software software = Software::te_2024;
   double overlap_slowdown = 0;  ///< If set, how many times as long any kernel takes beside a collective.
   AttentionKernel attention_kernel = AttentionKernel::usual;
-  std::optional<bool> dropout;  ///< Where empty, as in the software profile's recipes.
+  std::optional<bool> dropout;     ///< Where empty, as in the software profile's recipes.
+  std::optional<Release> release;  ///< Empty for a job that neither Megatron-LM nor NeMo starts.
 
   /// The type of the weights and activations. FP8 changes only the GEMMs.
   DType model_type() const {

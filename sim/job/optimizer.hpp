@@ -87,6 +87,7 @@ struct MegatronOptions {
   int num_distributed_optimizer_instances = 1;
   bool pad_buckets_for_high_nccl_busbw = false;
   bool fp8_param_gather = false;
+  int num_buckets = 0;  ///< If set, a bucket is this share of a stage's weights. `ddp` reads it too.
 };
 
 enum class SparseScheme {

@@ -63,8 +63,16 @@ std::string_view name_of(Software software) {
   return names.at(static_cast<int>(software));
 }
 
+std::string_view name_of(Release release) {
+  constexpr std::array names{"megatron-lm-0.21", "megatron-lm-0.13", "megatron-core-0.13", "nemo-2.5", "nemo-2.3"};
+  return names.at(static_cast<int>(release));
+}
+
 std::int64_t default_megatron_bucket_size(const Job& job) {
-  return std::max<std::int64_t>(40'000'000, std::int64_t{1'000'000} * job.data_parallel_size());
+  const Release release = job.training.release.value_or(Release::megatron_lm_0_21);
+  const bool library_default = is_nemo(release) || release == Release::megatron_core_0_13;
+  const int ranks = library_default ? job.data_parallel_size() : job.replica_count();
+  return std::max<std::int64_t>(40'000'000, std::int64_t{1'000'000} * ranks);
 }
 
 }  // namespace stepcast

@@ -35,8 +35,12 @@ std::vector<OptionChange> changed_options(const Job& before, const Job& after);
 std::string_view name_of(OptimizerKind kind);
 std::string_view name_of(Precision precision);
 std::string_view name_of(Software software);
+std::string_view name_of(Release release);
 
-/// Megatron-core's `bucket_size` in elements where the user gives none.
+inline bool is_nemo(Release release) { return release == Release::nemo_2_5 || release == Release::nemo_2_3; }
+
+/// Megatron-core's `bucket_size` in elements where the user gives none. Megatron-LM counts the context-parallel ranks
+/// too; the library's own default, which NeMo takes, does not.
 std::int64_t default_megatron_bucket_size(const Job& job);
 
 }  // namespace stepcast
