@@ -31,12 +31,13 @@ bool answers_to(const NodeGraph& graph, int index, const std::string& name) {
 
 }  // namespace
 
-Fabric::Fabric(ClusterSpec spec, int ranks, int gpus_per_node, std::span<const SlowLink> slow_links)
+Fabric::Fabric(ClusterSpec spec, int ranks, int gpus_per_node, std::span<const SlowLink> slow_links, int segment_nodes)
     : spec_(std::move(spec)),
       graph_(spec_),
       ranks_(ranks),
       gpus_per_node_(gpus_per_node),
       nodes_(static_cast<int>(ceil_div(ranks, gpus_per_node))),
+      domain_nodes_(segment_nodes > 0 ? segment_nodes : spec_.nvlink.domain_nodes),
       ways_(2 * static_cast<int>(graph_.wires.size())) {
   // Half of the range stays free for the uplinks.
   if (std::int64_t{nodes_} * ways_ > std::numeric_limits<LinkId>::max() / 2) {

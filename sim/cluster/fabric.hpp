@@ -26,16 +26,19 @@ struct Uplinks {
 /// Every link of a job's nodes: one node's graph repeated, and the switch tiers above. Nothing is stored for each node.
 class Fabric {
  public:
-  /// Throws InputError on a slow link that does not exist.
-  Fabric(ClusterSpec spec, int ranks, int gpus_per_node, std::span<const SlowLink> slow_links);
+  /// The job takes `segment_nodes` of each NVLink domain, or with 0 all. Throws InputError on a slow link that does not
+  /// exist.
+  Fabric(ClusterSpec spec, int ranks, int gpus_per_node, std::span<const SlowLink> slow_links, int segment_nodes = 0);
 
   const ClusterSpec& spec() const { return spec_; }
   const NodeGraph& graph() const { return graph_; }
   int ranks() const { return ranks_; }
   int gpus_per_node() const { return gpus_per_node_; }
   int nodes() const { return nodes_; }
+  /// How many of the job's nodes share an NVLink domain.
+  int domain_nodes() const { return domain_nodes_; }
   /// How many consecutive ranks reach each other without the network: a node, or an NVLink domain.
-  int domain_ranks() const { return gpus_per_node_ * spec_.nvlink.domain_nodes; }
+  int domain_ranks() const { return gpus_per_node_ * domain_nodes_; }
   std::span<const Uplinks> uplinks() const { return uplinks_; }
   std::span<const int> slow_link_nodes() const { return slow_link_nodes_; }
 
@@ -64,6 +67,7 @@ class Fabric {
   int ranks_;
   int gpus_per_node_;
   int nodes_;
+  int domain_nodes_;
   int ways_;
   int link_count_;
   std::vector<double> wire_bytes_per_second_;

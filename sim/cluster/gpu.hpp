@@ -22,6 +22,10 @@ struct Gpu {
   double fp32_flops = 0;  ///< TF32 tensor cores where there are any.
   /// Null unless this very device was measured: see calibration.hpp.
   std::shared_ptr<const Calibration> calibration;
+  double plain_fp32_flops = 0;  ///< Without tensor cores. Where 0, it follows from the generation.
 };
+
+/// The peak of an fp32 matrix product, with TF32 or without.
+double peak_fp32_flops(const Gpu& gpu, bool tf32);
 
 }  // namespace stepcast

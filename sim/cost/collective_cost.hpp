@@ -68,6 +68,7 @@ class CommunicatorCost {
   /// would refuse.
   CommunicatorCost(const Cluster& cluster, RankGroup group, const Environment& env, int max_channels = 0);
 
+  /// Throws InputError where NCCL_ALGO and NCCL_PROTO leave nothing that can run the call.
   CollectivePrice price(const CollectiveCall& call) const;
 
   /// The links that the group's members on `node` load, each once; empty where it has none there. A switch's uplink

@@ -93,7 +93,7 @@ bool is_attention_product(const Gemm& gemm) {
 KernelPrice KernelCost::price_of(const Gemm& gemm) const {
   if (gemm.m <= 0 || gemm.n <= 0 || gemm.batch <= 0) return {.seconds = shape_.kernel_gap_seconds};
   const Tiling tiling = best_tiling(gemm, gpu_, shape_);
-  const double sm_flops = peak_flops(gemm.input) * reach_.tensor_efficiency / gpu_.sm_count;
+  const double sm_flops = peak_flops(gemm.input, gemm.tf32) * reach_.tensor_efficiency / gpu_.sm_count;
   const double arithmetic = 2 * tiling.length / sm_flops;
   const double memory = bytes_moved(gemm) / copy_bytes_per_second_;
   const double burst = std::max(arithmetic, memory) + shape_.gemm_traffic_share * std::min(arithmetic, memory);

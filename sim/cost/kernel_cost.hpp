@@ -57,7 +57,7 @@ class KernelCost {
   double attention_efficiency(bool backward) const;
 
   /// The data sheet's rate for this input type with FP8's own losses.
-  double peak_flops(DType input) const;
+  double peak_flops(DType input, bool tf32) const;
 
   Gpu gpu_;
   GpuConstants reach_;

@@ -18,6 +18,7 @@ struct TracedCollective {
   int group_size = 0;
   std::string group;  ///< Its members, as the profiler lists them.
   double waiting_us = 0;
+  double sm_share = 0;  ///< The part of the SMs that it holds, or 0.
 };
 
 /// A kernel, a copy or a fill.
@@ -38,6 +39,12 @@ struct TracedGradient {
   std::int64_t elements = 0;
 };
 
+/// What the GPU's allocator has handed out, from this time on.
+struct TracedMemory {
+  double host_us = 0;
+  std::int64_t bytes = 0;
+};
+
 struct TracedStep {
   std::int64_t number = 0;
   double host_us = 0;  ///< How long the host took over it.
@@ -56,6 +63,7 @@ struct RankTrace {
   int kernels = 0;
   double step_us = 0;                     ///< The length of its one step, where the trace states it.
   std::vector<TracedGradient> gradients;  ///< In the order of time. Empty unless shapes were recorded.
+  std::vector<TracedMemory> memory;       ///< In the order of time. Empty unless memory was profiled.
 };
 
 /// A trace of PyTorch's profiler, which holds one rank, or one of stepcast's own, which may hold several. Only the

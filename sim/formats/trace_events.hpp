@@ -26,6 +26,9 @@ struct TraceEvent {
   std::string group_description;
   std::string purpose;  ///< This and the next are in stepcast's own traces.
   double waiting_us = 0;
+  double blocks_per_sm = 0;
+  std::optional<std::int64_t> allocated_bytes;  ///< The allocator's total after this event.
+  bool on_gpu = false;                          ///< Whose allocator that is.
 };
 
 struct TraceHeader {

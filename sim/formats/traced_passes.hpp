@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "sim/formats/traced_run.hpp"
@@ -23,6 +24,11 @@ struct TracedPasses {
   double backward_us = 0;
   std::vector<Gradient> gradients;  ///< In the order in which they became ready. Empty where the trace has no sizes.
   bool are_buckets = false;
+  // The part of each pass's time in which its kernels ran beside the optimizer's traffic.
+  double forward_overlap_share = 0;
+  double backward_overlap_share = 0;
+  double held_sm_share = 0;                      ///< The part of the SMs that this traffic held, or 0 if unknown.
+  std::optional<std::int64_t> activation_bytes;  ///< At their peak, where memory was profiled.
 };
 
 /// Those of the rank that takes longest over them. Throws InputError where no kernel is known to be a backward one.

@@ -57,7 +57,7 @@ std::vector<std::string> names_up_to(Enum last) {
   return names;
 }
 
-// Lists of records, in record_fields.cpp.
+// Lists of records, in tensor_fields.cpp and record_fields.cpp.
 Field tensors();
 Field stragglers();
 Field slow_links();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,7 +13,21 @@ namespace stepcast {
 
 inline constexpr int max_ranks = 1 << 20;
 
-/// One tensor of a network that the user lists by hand. Times are for one micro-batch.
+enum class Precision { bf16, fp16, fp32, fp8 };
+
+/// One launch of a listed network, by what it computes, so that any GPU can price it.
+struct ListedKernel {
+  enum class Kind { gemm, convolution, attention, attention_gradient, elementwise, reduction };
+
+  Kind kind = Kind::elementwise;
+  /// A product's m, n, k and count; or attention's batch, heads, key heads, queries, keys and head width.
+  std::array<std::int64_t, 6> sizes{};
+  std::int64_t bytes = 0;     ///< What a convolution or a memory-bound kernel reads and writes.
+  std::optional<DType> type;  ///< Where empty, the model's.
+  bool causal = false;
+};
+
+/// One tensor of a network that is given as a list. Times and kernels are for one micro-batch.
 struct ListedTensor {
   std::string name;
   std::int64_t elements = 0;
@@ -20,6 +35,9 @@ struct ListedTensor {
   bool frozen = false;
   double forward_us = 0;
   double backward_us = 0;
+  std::vector<std::int64_t> shape;     ///< Empty where only `elements` is known.
+  std::vector<ListedKernel> forward;   ///< From this weight's first use to the next one's.
+  std::vector<ListedKernel> backward;  ///< From the previous gradient to this one.
 };
 
 enum class Norm { layernorm, rmsnorm };
@@ -54,8 +72,15 @@ struct Model {
   std::int64_t extra_layer_parameters = 0;  ///< Small vectors of each layer that no other key describes.
   std::int64_t extra_parameters = 0;        ///< The same, outside the layers.
   std::vector<ListedTensor> tensors;        ///< In gradient-ready order.
+  // Of a `tensors` list, for one micro-batch.
+  std::optional<std::int64_t> activation_bytes;  ///< Kept for the backward pass.
+  std::int64_t workspace_bytes = 0;              ///< What else the passes hold at their peak.
+  int recorded_micro = 0;                        ///< The only `batch.micro` for which the list holds; 0 for any.
+  std::optional<Precision> recorded_precision;
 
   bool is_transformer() const { return layers > 0; }
+  /// Without them the memory is only a lower bound.
+  bool has_known_activations() const { return is_transformer() || activation_bytes.has_value(); }
   bool empty() const { return !is_transformer() && tensors.empty(); }
 };
 
@@ -81,6 +106,7 @@ struct ClusterChoice {
   double nic_gbps = 0;
   std::vector<Straggler> stragglers;
   std::vector<SlowLink> slow_links;
+  int segment_nodes = 0;  ///< How many nodes the job takes of each NVLink domain.
 };
 
 enum class MoeDispatcher { alltoall, allgather };
@@ -112,7 +138,6 @@ struct Batch {
   std::optional<RampUp> rampup;
 };
 
-enum class Precision { bf16, fp16, fp32, fp8 };
 enum class Recompute { none, selective, full };
 enum class RecomputeMethod { uniform, block };
 /// `usual` is the software profile's. `triton` is FlashAttention's Triton kernel of 2023.
@@ -147,6 +172,7 @@ struct Training {
   AttentionKernel attention_kernel = AttentionKernel::usual;
   std::optional<bool> dropout;     ///< Where empty, as in the software profile's recipes.
   std::optional<Release> release;  ///< Empty for a job that neither Megatron-LM nor NeMo starts.
+  bool tf32 = false;               ///< fp32 matrix products run on the tensor cores.
 
   /// The type of the weights and activations. FP8 changes only the GEMMs.
   DType model_type() const {

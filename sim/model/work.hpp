@@ -18,6 +18,9 @@ struct Gemm {
   DType input = DType::bf16;
   DType output = DType::bf16;
   bool accumulates = false;  ///< Adds to the output, and so reads it too.
+  bool tf32 = false;         ///< fp32 inputs are rounded for the tensor cores.
+  /// If set, all that it reads and writes: a convolution never stores its unfolded input.
+  std::int64_t bytes = 0;
 };
 
 /// Fused attention.

@@ -22,7 +22,9 @@ struct MemoryReport {
   std::int64_t capacity_bytes = 0;  ///< The GPU's memory less the CUDA context.
   int communicator_count = 0;       ///< The world's included.
   std::vector<MemoryLine> items;
+  bool counts_activations = true;  ///< Otherwise `peak_bytes` is only a lower bound.
 
+  /// What is counted fits. Tell a user so only if `counts_activations`.
   bool fits() const { return peak_bytes <= capacity_bytes; }
 };
 

@@ -54,6 +54,7 @@ struct Workload {
   std::vector<Stage> stages;
   GroupShape replicas;         ///< The ranks that hold the same dense weights.
   GroupShape expert_replicas;  ///< The ranks that hold the same experts.
+  bool counts_activations = true;
 };
 
 std::shared_ptr<const Workload> build_workload(const Job& job);
