@@ -71,8 +71,8 @@ Value report_json(const Report& report, const Job& job, const Notes& notes) {
                              {"breakdown", breakdown_json(step.breakdown)},
                              {"memory", memory_json(report.memory)},
                              {"samples_per_second", report.throughput.samples_per_second}};
-  if (job.model.is_transformer()) {
-    json["tokens_per_second"] = report.throughput.tokens_per_second;
+  if (job.model.is_transformer()) json["tokens_per_second"] = report.throughput.tokens_per_second;
+  if (report.throughput.model_flops_utilisation > 0) {
     json["model_flops_utilisation"] = report.throughput.model_flops_utilisation;
   }
   if (report.tokens) json["gpu_hours"] = report.training_hours * job.cluster.gpus;
@@ -115,8 +115,9 @@ HtmlReport html_report(const Report& report, const Job& job, const Cluster& clus
         format_seconds(tunable)));
   }
   return {.title = headline(report, job, cluster),
-          .summary = {fmt::format("Predicted by stepcast. One GPU needs {} of its {}.",
-                                  format_bytes(report.memory.peak_bytes), format_bytes(report.memory.capacity_bytes))},
+          .summary = {fmt::format("Predicted by stepcast. One GPU needs {} of its {}{}.",
+                                  format_bytes(report.memory.peak_bytes), format_bytes(report.memory.capacity_bytes),
+                                  report.memory.counts_activations ? "" : ", before activations")},
           .breakdown = lines,
           .sections = {{"Advice", advice}, {"Warnings", notes.warnings}, {"Assumptions", notes.assumptions}}};
 }
@@ -129,9 +130,11 @@ int terminal_columns() {
 void print_report(const Report& report, const Job& job, const Cluster& cluster) {
   print_line(headline(report, job, cluster));
   const Throughput& rates = report.throughput;
-  if (job.model.is_transformer()) {
-    print_line(fmt::format("{} tokens a second; {} TFLOP/s a GPU; model FLOPs utilisation {:.1f}%",
-                           whole(rates.tokens_per_second), whole(rates.model_flops_per_gpu_second / 1e12),
+  if (rates.model_flops_utilisation > 0) {
+    const bool has_tokens = job.model.is_transformer();
+    print_line(fmt::format("{} {} a second; {} TFLOP/s a GPU; model FLOPs utilisation {:.1f}%",
+                           whole(has_tokens ? rates.tokens_per_second : rates.samples_per_second),
+                           has_tokens ? "tokens" : "samples", whole(rates.model_flops_per_gpu_second / 1e12),
                            100 * rates.model_flops_utilisation));
   }
   if (report.tokens) {

@@ -42,6 +42,7 @@ std::string note_on(const Sweep& sweep, const SweepRow& row) {
   if (row.is_current) notes.emplace_back("yours");
   if (row.near_best) notes.emplace_back(&row == &sweep.rows[*sweep.best_row] ? "best" : "within 1%");
   if (!row.fits) notes.emplace_back("does not fit");
+  if (row.fits && !row.counts_activations) notes.emplace_back("plus activations");
   return join(notes, ", ");
 }
 
@@ -76,7 +77,7 @@ Value row_json(const Sweep& sweep, const SweepRow& row) {
                              {"step_seconds", row.step.seconds},
                              {"samples_per_second", row.samples_per_second},
                              {"peak_bytes", row.peak_bytes},
-                             {"fits", row.fits},
+                             {"fits", fit_json(row.fits, row.counts_activations)},
                              {"current", row.is_current},
                              {"near_best", row.near_best},
                              {"limit", limit_of(row)},
@@ -110,10 +111,14 @@ void print_as_csv(const Sweep& sweep) {
   for (const SweepRow& row : sweep.rows) {
     std::string line;
     for (const Value& value : row.values) line += csv_cell(value_text(value)) + ",";
-    line += row.is_valid() ? fmt::format("{},{},{},{},{},{},{},", row.step.seconds, row.samples_per_second,
-                                         exposed_seconds(row), row.peak_bytes, row.fits, csv_cell(limit_of(row)),
-                                         row.dense_seconds ? fmt::format("{}", *row.dense_seconds) : "")
-                           : ",,,,,,," + csv_cell(row.problem);
+    line += row.is_valid()
+                ? fmt::format("{},{},{},{},{},{},{},", row.step.seconds, row.samples_per_second, exposed_seconds(row),
+                              row.peak_bytes,
+                              !row.fits                ? "false"
+                              : row.counts_activations ? "true"
+                                                       : "",
+                              csv_cell(limit_of(row)), row.dense_seconds ? fmt::format("{}", *row.dense_seconds) : "")
+                : ",,,,,,," + csv_cell(row.problem);
     print_line(line);
   }
 }

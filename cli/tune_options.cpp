@@ -100,6 +100,13 @@ void add_tuning_warnings(const Tuning& tuning, const Cluster& cluster, Notes& no
   for (const std::string& warning : recommended.warnings)
     notes.warnings.push_back("with the recommended settings: " + warning);
   warn_of_single_queue(tuning.baseline.job, cluster, notes);
+  const std::int64_t growth = tuning.recommended.peak_bytes - tuning.baseline.peak_bytes;
+  if (growth > 0 && !tuning.baseline.job.model.has_known_activations()) {
+    notes.warnings.push_back(fmt::format(
+        "the recommended settings need {} more than yours, and may not fit, since the model's activations are unknown; "
+        "set model.activation_bytes",
+        format_bytes(growth)));
+  }
   if (!tuning.caution.empty()) notes.warnings.push_back(tuning.caution);
 }
 

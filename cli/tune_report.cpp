@@ -34,8 +34,9 @@ FrameworkChange pasteable(const Tuning& tuning, const LoadedJob& loaded) {
 void print_comparison(const Tuning& tuning) {
   Table table({"", "Step", "Change", "Memory", ""});
   const auto add = [&](const char* name, const TunedJob& tuned) {
+    const char* fit = !tuned.fits ? "does not fit" : tuned.job.model.has_known_activations() ? "" : "plus activations";
     table.add({name, format_seconds(tuned.step_seconds), change_in(tuning.baseline.step_seconds, tuned.step_seconds),
-               format_bytes(tuned.peak_bytes), tuned.fits ? "" : "does not fit"});
+               format_bytes(tuned.peak_bytes), fit});
   };
   add("yours", tuning.baseline);
   add("recommended", tuning.recommended);
@@ -117,7 +118,7 @@ Value trial_json(const Trial& trial) {
 
 Value tuned_json(const TunedJob& tuned, const LoadedJob& loaded) {
   Value json = trial_json({changed_options(loaded.job, tuned.job), tuned.step_seconds, tuned.peak_bytes});
-  json["fits"] = tuned.fits;
+  json["fits"] = fit_json(tuned.fits, tuned.job.model.has_known_activations());
   json["job"] = job_file_of(loaded.draft, tuned.job);
   return json;
 }
@@ -193,10 +194,11 @@ Value tuning_json(const Outlook& outlook, const Tuning& tuning, const Space& spa
 Value shortfall_json(const Outlook& outlook, const NothingFits& failure, const LoadedJob& loaded) {
   const NothingFits::Findings& findings = *failure.findings;
   const auto remedy_json = [&](const Remedy& remedy) -> Value {
-    return Value::Object{{"changes", changes_json(remedy.changes)},
-                         {"peak_bytes", remedy.peak_bytes},
-                         {"fits", remedy.peak_bytes <= outlook.memory_bytes},
-                         {"changes_arithmetic", remedy.changes_arithmetic}};
+    return Value::Object{
+        {"changes", changes_json(remedy.changes)},
+        {"peak_bytes", remedy.peak_bytes},
+        {"fits", fit_json(remedy.peak_bytes <= outlook.memory_bytes, loaded.job.model.has_known_activations())},
+        {"changes_arithmetic", remedy.changes_arithmetic}};
   };
   return Value::Object{
       {"baseline", tuned_json(findings.baseline, loaded)},

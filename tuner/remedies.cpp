@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sim/cluster/cluster.hpp"
+#include "sim/job/hardware.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/text.hpp"
 #include "sim/job/units.hpp"
@@ -24,7 +25,7 @@ std::vector<Edit> memory_saving_edits() {
   std::vector<Edit> list{
       [](Job& job) { job.batch.micro = 1; },
       [](Job& job) { job.training.recompute = Recompute::full; },
-      [](Job& job) { job.training.flash_attention = true; },
+      [](Job& job) { job.training.flash_attention |= can_fuse_attention(job); },
       [](Job& job) { job.parallel.sequence_parallel = true; },
       [](Job& job) { job.optimizer.megatron.grad_reduce_in_fp32 = false; },
       [](Job& job) { job.optimizer.adam.grad_sync_dtype = job.training.model_type(); },
@@ -108,7 +109,9 @@ std::string describe_shortfall(const Job& leanest, std::int64_t memory_bytes) {
   if (!remedies.empty()) text += " Each of these alone would reduce it:";
   for (const Remedy& remedy : remedies) {
     text += fmt::format("\n  {:>11}  {}{}", format_bytes(remedy.peak_bytes), text_of(remedy),
-                        remedy.peak_bytes <= memory_bytes ? "  (fits)" : "");
+                        remedy.peak_bytes > memory_bytes        ? ""
+                        : leanest.model.has_known_activations() ? "  (fits)"
+                                                                : "  (may fit)");
   }
   if (leanest.model.is_transformer())
     text += "\n`--also layout` searches the layout, micro-batch and recomputation together.";

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "sim/engine/dense_rival.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/resolve.hpp"
@@ -45,10 +46,9 @@ std::optional<Job> simulate_row(const JobDraft& draft, SweepRow& row) {
     const MemoryReport memory = peak_memory(plan, cluster);
     row.peak_bytes = memory.peak_bytes;
     row.fits = memory.fits();
+    row.counts_activations = memory.counts_activations;
     if (job.optimizer.kind == OptimizerKind::sparse && job.optimizer.sparse.effective_scheme() != SparseScheme::dense) {
-      Job dense = job;
-      dense.optimizer.sparse.sparse = false;
-      row.dense_seconds = predict_step(dense, cluster).seconds;
+      row.dense_seconds = dense_step_seconds(job, cluster);
     }
     row.warnings = std::move(notes.warnings);
     return job;

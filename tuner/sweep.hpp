@@ -20,6 +20,7 @@ struct SweepRow {
   double samples_per_second = 0;
   std::int64_t peak_bytes = 0;
   bool fits = false;
+  bool counts_activations = true;       ///< Otherwise a row that `fits` may still not.
   bool near_best = false;               ///< It fits, and is within 1% of the most samples a second.
   std::optional<double> dense_seconds;  ///< For a sparse scheme, the same job with a dense all-reduce.
   std::vector<std::string> warnings;

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "cli/common/print.hpp"
-#include "sim/engine/simulator.hpp"
+#include "sim/engine/dense_rival.hpp"
 #include "sim/job/units.hpp"
 #include "sim/plan/sparse/reduction.hpp"
 #include "sim/plan/sparse/traffic.hpp"
@@ -16,23 +16,18 @@ namespace stepcast::cli {
 namespace {
 
 constexpr std::size_t most_groups_printed = 12;
-/// DDP's buckets of 25 MiB, in fp32.
-constexpr std::int64_t overlapping_group_elements = 25 * mebibyte / 4;
 
-double dense_step_seconds(Job job, const Cluster& cluster) {
-  job.optimizer.sparse.scheme = SparseScheme::dense;
-  const double same_groups = predict_step(job, cluster).seconds;
-  job.optimizer.sparse.merge_elements = overlapping_group_elements;
-  return std::min(same_groups, predict_step(job, cluster).seconds);
-}
+DType weights_type(const Program& program) { return program.buffers[program.partitions.front().outgoing.buffer].type; }
+
+const std::string& model_type_of(const Value& report) { return *report.at("model_type").get_if<std::string>(); }
 
 void print_bytes(const Value& report, std::string_view key, std::string_view when) {
   const Value* found = report.find(key);
-  const double dense = report.at("dense_bytes").number();
+  const double dense = report.at("model_type_dense_bytes").number();
   if (found == nullptr || dense == 0) return;
-  print_line(fmt::format("  A rank receives {} a step {}: {:.3g}% of a dense all-reduce's {} in fp32",
+  print_line(fmt::format("  A rank receives {} a step {}: {:.3g}% of a dense all-reduce's {} in {}",
                          format_bytes(std::llround(found->number())), when, 100 * found->number() / dense,
-                         format_bytes(std::llround(dense))));
+                         format_bytes(std::llround(dense)), model_type_of(report)));
 }
 
 std::string text_of(const Value& value) {
@@ -75,6 +70,7 @@ Value sparse_json(const Plan& plan, const Timeline& timeline) {
   const SparseTraffic traffic = sparse_traffic(plan.programs.front());
   std::vector<Phases> phases = phases_on(timeline, sparse_stream_name);
   phases.resize(layout.groups.size());
+  const DType model_type = weights_type(plan.programs.front());
   Value::List groups;
   for (const SparseGroup& group : layout.groups) {
     Value times = Value::Object();
@@ -89,6 +85,8 @@ Value sparse_json(const Plan& plan, const Timeline& timeline) {
                        {"expected_bytes", traffic.mean_bytes},
                        {"critical_path_bytes", traffic.critical_bytes},
                        {"dense_bytes", traffic.dense_bytes},
+                       {"model_type", name_of(model_type)},
+                       {"model_type_dense_bytes", traffic.dense_bytes / 4 * static_cast<double>(bytes_of(model_type))},
                        {"groups", std::move(groups)}};
 }
 
@@ -107,8 +105,8 @@ void print_sparse(const Value& report, double step_seconds) {
                            text_of(*warmup)));
   }
   if (const Value* dense = report.find("dense_step_seconds")) {
-    print_line(fmt::format("  With the dense scheme a step takes {}, {:.2f} times as long",
-                           format_seconds(dense->number()), dense->number() / step_seconds));
+    print_line(fmt::format("  With a dense all-reduce in {} a step takes {}, {:.2f} times as long",
+                           model_type_of(report), format_seconds(dense->number()), dense->number() / step_seconds));
   }
   print_groups(*report.at("groups").get_if<Value::List>());
 }

@@ -45,11 +45,13 @@ Value breakdown_json(const Breakdown& breakdown) {
   return lines;
 }
 
+Value fit_json(bool fits, bool counts_activations) { return fits && !counts_activations ? Value() : Value(fits); }
+
 Value memory_json(const MemoryReport& memory) {
   Value items = Value::Object{};
   for (const MemoryLine& line : memory.items) items[line.name] = line.bytes;
   return Value::Object{{"peak_bytes", memory.peak_bytes},
-                       {"fits", memory.fits()},
+                       {"fits", fit_json(memory.fits(), memory.counts_activations)},
                        {"capacity_bytes", memory.capacity_bytes},
                        {"stage", memory.stage},
                        {"communicators", memory.communicator_count},
@@ -102,9 +104,13 @@ void print_reasons(const StepPrediction& prediction) {
 }
 
 void print_memory(const MemoryReport& memory, const Job& job) {
-  print_line(fmt::format(
-      "\nMemory of one GPU{}: {} of {}, which {}", job.parallel.pp > 1 ? fmt::format(" of stage {}", memory.stage) : "",
-      format_bytes(memory.peak_bytes), format_bytes(memory.capacity_bytes), memory.fits() ? "fits" : "does NOT fit"));
+  const char* verdict = !memory.fits() ? "which does NOT fit"
+                        : memory.counts_activations
+                            ? "which fits"
+                            : "before activations, so it may not fit; model.activation_bytes states them";
+  print_line(fmt::format("\nMemory of one GPU{}: {} of {}, {}",
+                         job.parallel.pp > 1 ? fmt::format(" of stage {}", memory.stage) : "",
+                         format_bytes(memory.peak_bytes), format_bytes(memory.capacity_bytes), verdict));
   Table table;
   for (const MemoryLine& line : memory.items) {
     std::string label(line.name);

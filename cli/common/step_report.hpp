@@ -20,6 +20,8 @@ Value list_of(const Items& items, Convert convert) {
 }
 
 Value breakdown_json(const Breakdown& breakdown);
+/// Null where what is counted fits, but the activations are not known.
+Value fit_json(bool fits, bool counts_activations);
 Value memory_json(const MemoryReport& memory);
 
 /// The lines that take any time, with their shares.

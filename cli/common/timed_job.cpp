@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "sim/cost/pass_slowdown.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/options.hpp"
+#include "sim/job/keys.hpp"
 #include "sim/job/resolve.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/model/tensors.hpp"
@@ -40,7 +41,7 @@ void assume_optimizer(JobDraft& draft, const TracedRank& rank) {
 }
 
 /// An embedding's lookup takes next to no time, and a tied one's GEMM comes first in the backward pass.
-std::vector<ListedTensor> listed_transformer(const Job& job, Notes& notes) {
+std::vector<ListedTensor> listed_transformer(const Job& job) {
   const Parallel& split = job.parallel;
   if (split.tp * split.pp * split.cp * split.ep > 1) {
     throw InputError({"--output"},
@@ -58,12 +59,11 @@ std::vector<ListedTensor> listed_transformer(const Job& job, Notes& notes) {
       listed.back().backward_us += work;
     }
   }
-  notes.warnings.emplace_back("the written job lists the transformer's tensors, so it counts no activation memory");
   return listed;
 }
 
 std::vector<ListedTensor> timed_tensors(const Job& job, const TracedPasses& passes, Notes& notes) {
-  if (job.model.is_transformer()) return with_traced_times(listed_transformer(job, notes), passes);
+  if (job.model.is_transformer()) return with_traced_times(listed_transformer(job), passes);
   if (!job.model.empty()) return with_traced_times(job.model.tensors, passes);
   if (passes.gradients.empty()) {
     throw InputError({"--output"},
@@ -76,6 +76,32 @@ std::vector<ListedTensor> timed_tensors(const Job& job, const TracedPasses& pass
         "record_shapes=True records the real ones");
   }
   return traced_tensors(passes);
+}
+
+/// Activations come from the trace if it has them, and otherwise from the job's own model.
+Model timed_model(const Job& job, const TracedPasses& passes, Notes& notes) {
+  Model model = job.model.is_transformer() ? Model{} : job.model;
+  model.tensors = timed_tensors(job, passes, notes);
+  if (passes.activation_bytes) {
+    model.activation_bytes = passes.activation_bytes;
+    model.workspace_bytes = 0;
+  } else if (job.model.is_transformer()) {
+    model.activation_bytes = build_workload(job)->stages.front().activation_bytes;
+  } else if (!model.activation_bytes) {
+    notes.warnings.emplace_back(
+        "the traces hold no memory events, so the written job's activations are unknown; profile with "
+        "profile_memory=True, or set model.activation_bytes");
+  }
+  return model;
+}
+
+/// Without a cluster to simulate, the trace itself shows how long the kernels ran beside traffic.
+void take_out_traced_slowdown(std::vector<ListedTensor>& tensors, const TracedPasses& passes) {
+  const double lost_share = 1 - 1 / slowdown_of_a_pass(passes.held_sm_share);
+  for (ListedTensor& tensor : tensors) {
+    tensor.forward_us *= 1 - lost_share * passes.forward_overlap_share;
+    tensor.backward_us *= 1 - lost_share * passes.backward_overlap_share;
+  }
 }
 
 /// The traced kernels ran beside traffic, and the simulator would slow them for it a second time.
@@ -117,9 +143,12 @@ TimedJob timed_job(JobDraft draft, const TracedRun& run, Notes& notes) {
   Job given = resolve(draft, repeated, {.model = false, .topology = false});
   if (!draft.find("batch.global") && micro_batches > 1)
     draft.set("batch.global", std::int64_t{micro_batches} * given.batch.micro * given.cluster.gpus, from_traces());
-  given.model = {.tensors = timed_tensors(given, timed.passes, notes)};
+  given.model = timed_model(given, timed.passes, notes);
+  if (draft.find("batch.micro")) given.model.recorded_micro = given.batch.micro;
   JobDraft model;
-  model.set("model.tensors", get_option(given, "model.tensors"), from_traces());
+  for (const JobKey& key : job_keys()) {
+    if (key.section() == "model" && key.applies_to(given)) model.set(key.name, key.field.write(given), from_traces());
+  }
   draft.merge(std::move(model));
 
   Job job = resolve(draft, notes, {.topology = false});
@@ -128,8 +157,7 @@ TimedJob timed_job(JobDraft draft, const TracedRun& run, Notes& notes) {
                                          micro_batches, job.micro_batches()));
   }
   if (job.cluster.topology.empty()) {
-    notes.assumptions.emplace_back(
-        "Without --cluster, the written times keep what overlapping traffic cost the kernels, so it counts twice");
+    take_out_traced_slowdown(job.model.tensors, timed.passes);
   } else {
     const Cluster cluster(job.cluster);
     require_valid(job, draft, cluster.gpus_per_node());

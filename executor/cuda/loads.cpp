@@ -39,7 +39,8 @@ OwnedLayout layout_of(DType type, std::int64_t rows, std::int64_t columns, std::
 /// The first operand is transposed, so that k is contiguous in both: a linear layer's form, and FP8's only one.
 OwnedMatmul matmul_of(const Gemm& gemm) {
   cublasLtMatmulDesc_t matmul = nullptr;
-  const cublasComputeType_t compute = gemm.input == DType::fp32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  const cublasComputeType_t compute =
+      gemm.input == DType::fp32 && gemm.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
   check(cublasLtMatmulDescCreate(&matmul, compute, CUDA_R_32F), "cublasLtMatmulDescCreate");
   OwnedMatmul owned(matmul);
   const cublasOperation_t transposed = CUBLAS_OP_T;

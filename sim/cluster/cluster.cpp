@@ -9,6 +9,7 @@
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/fabric.hpp"
 #include "sim/job/errors.hpp"
+#include "sim/job/hardware.hpp"
 #include "sim/job/job.hpp"
 
 namespace stepcast {
@@ -35,7 +36,13 @@ void apply_overrides(const ClusterChoice& choice, ClusterSpec& spec) {
 Fabric fabric_of(ClusterSpec spec, const ClusterChoice& choice) {
   apply_overrides(choice, spec);
   const int gpus_per_node = choice.gpus_per_node > 0 ? choice.gpus_per_node : spec.node.gpus;
-  Fabric fabric(std::move(spec), choice.gpus > 0 ? choice.gpus : gpus_per_node, gpus_per_node, choice.slow_links);
+  if (choice.segment_nodes > spec.nvlink.domain_nodes) {
+    throw InputError(
+        fmt::format("cluster.segment_nodes is {}, but an NVLink domain of {} has {}; lower it or leave it out",
+                    choice.segment_nodes, spec.name, spec.nvlink.domain_nodes));
+  }
+  Fabric fabric(std::move(spec), choice.gpus > 0 ? choice.gpus : gpus_per_node, gpus_per_node, choice.slow_links,
+                choice.segment_nodes);
   const NetworkSpec& network = fabric.spec().network;
   const std::string& name = fabric.spec().name;
   if (network.nodes > 0 && fabric.nodes() > network.nodes) {
@@ -46,12 +53,25 @@ Fabric fabric_of(ClusterSpec spec, const ClusterChoice& choice) {
     throw InputError(
         fmt::format("node {} of {} is disconnected, for it has no NIC; set cluster.nics_per_node and "
                     "cluster.nic_gbps",
-                    fabric.spec().nvlink.domain_nodes, name));
+                    fabric.domain_nodes(), name));
   }
   return fabric;
 }
 
 }  // namespace
+
+std::optional<Hardware> hardware_of(const ClusterChoice& choice) {
+  if (choice.topology.empty()) return std::nullopt;
+  try {
+    const ClusterSpec spec = load_cluster_spec(choice.topology);
+    return Hardware{.before_ampere = spec.gpu.generation < GpuGeneration::ampere,
+                    .gpus_per_node = choice.gpus_per_node > 0 ? choice.gpus_per_node : spec.node.gpus,
+                    .domain_nodes = spec.nvlink.domain_nodes,
+                    .nodes = spec.network.nodes};
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
 
 struct Cluster::State {
   Fabric fabric;
@@ -96,7 +116,7 @@ std::span<const int> Cluster::straggler_ranks() const { return state_->straggler
 std::span<const int> Cluster::slow_link_nodes() const { return fabric().slow_link_nodes(); }
 
 int Cluster::period_ranks() const {
-  const int domain_nodes = spec().nvlink.domain_nodes;
+  const int domain_nodes = fabric().domain_nodes();
   if (nodes() <= domain_nodes) return gpus_per_node();
   std::int64_t period_nodes = domain_nodes;
   for (const Uplinks& tier : fabric().uplinks()) {

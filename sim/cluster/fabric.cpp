@@ -60,12 +60,15 @@ void Fabric::add_uplinks() {
   for (const Tier& tier : spec_.network.tiers) {
     oversubscription *= tier.oversubscription;
     const int rails = spec_.network.rail_optimized && uplinks_.empty() ? static_cast<int>(graph_.ports.size()) : 1;
-    Uplinks uplinks{tier.name, tier.nodes, rails, link_count_, std::vector<double>(rails), tier.oversubscription > 1};
+    // A switch over whole domains serves only the job's part of each, with all of its uplinks.
+    const int domain = spec_.nvlink.domain_nodes;
+    const int job_nodes = tier.nodes % domain == 0 ? tier.nodes / domain * domain_nodes_ : tier.nodes;
+    Uplinks uplinks{tier.name, job_nodes, rails, link_count_, std::vector<double>(rails), tier.oversubscription > 1};
     for (int port = 0; port < std::ssize(graph_.ports); ++port) {
       uplinks.bytes_per_second[port % rails] +=
           tier.nodes * wire_bytes_per_second_[graph_.ports[port].wire] / oversubscription;
     }
-    link_count_ += 2 * rails * static_cast<int>(ceil_div(nodes_, tier.nodes));
+    link_count_ += 2 * rails * static_cast<int>(ceil_div(nodes_, job_nodes));
     uplinks_.push_back(std::move(uplinks));
   }
 }

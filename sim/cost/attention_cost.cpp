@@ -49,7 +49,11 @@ KernelPrice KernelCost::price_of(const Attention& attention) const {
   const int launches = backward ? 3 : 1;
   const double products = backward ? 5 : 2;
   const double setup_keys = backward ? shape_.attention_backward_keys : shape_.attention_forward_keys;
-  const double sm_flops = peak_flops(attention.type, true) * attention_efficiency(backward) / gpu_.sm_count;
+  // PyTorch's kernel for fp32 keeps its accuracy with three TF32 products for each, whatever `training.tf32` says.
+  const double peak = attention.type == DType::fp32
+                          ? std::max(peak_flops(DType::fp32, true) / 3, peak_flops(DType::fp32, false))
+                          : peak_flops(attention.type, false);
+  const double sm_flops = peak * attention_efficiency(backward) / gpu_.sm_count;
   const double depth = attention.head_dim + shape_.attention_softmax_depth * reach_.softmax_weight;
   const double key_seconds = 2 * products * block_rows * depth / sm_flops;
   const double blocks = std::ceil(attention.queries / block_rows) * attention.batch * attention.heads;

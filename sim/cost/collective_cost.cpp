@@ -38,22 +38,14 @@ Traffic traffic_of(CollectiveOp op) {
 /// the site's tuner plug-in, both of which aim at the fastest scheme.
 bool follows_table(const CommunicatorLayout& layout) { return !layout.crosses_network() && layout.nvlinks > 0; }
 
-/// Where the filter leaves nothing, the ring stays, as it does for the collectives that a forced algorithm lacks.
-std::vector<Option> options_for(const CommunicatorLayout& layout, const NcclFilter& filter, CollectiveOp op) {
-  const std::vector<Scheme> schemes = schemes_for(layout, op);
+std::vector<Option> options_for(CommunicatorLayout layout, const NcclFilter& filter, CollectiveOp op) {
+  // NCCL runs LL128 when it is told to, also where it would not choose it.
+  layout.has_ll128 |= !filter.allows(op, Protocol::simple) && !filter.allows(op, Protocol::ll);
   std::vector<Option> options;
-  const auto add_where = [&](auto wanted) {
-    for (const Scheme& scheme : schemes) {
-      if (wanted(scheme))
-        options.push_back({scheme, follows_table(layout) ? nccl_score(layout, op, scheme) : NcclScore{}});
-    }
-    return !options.empty();
-  };
-  const auto is_ring = [](const Scheme& scheme) { return scheme.algorithm == Algorithm::ring; };
-  if (add_where([&](const Scheme& one) { return filter.allows(op, one.algorithm) && filter.allows(op, one.protocol); }))
-    return options;
-  if (add_where([&](const Scheme& one) { return is_ring(one) && filter.allows(op, one.protocol); })) return options;
-  add_where(is_ring);
+  for (const Scheme& scheme : schemes_for(layout, op)) {
+    if (!filter.allows(op, scheme.algorithm) || !filter.allows(op, scheme.protocol)) continue;
+    options.push_back({scheme, follows_table(layout) ? nccl_score(layout, op, scheme) : NcclScore{}});
+  }
   return options;
 }
 
@@ -112,7 +104,7 @@ struct CommunicatorCost::State {
   Bottlenecks all_pairs;
   SendPath to_next;
   std::array<std::vector<Option>, NcclFilter::op_count> options;
-  std::array<Scheme, NcclFilter::op_count> fallback;  ///< For a call that none of the options can run.
+  Environment env;
 
   const Scheme& choose(const CollectiveCall& call) const;
 };
@@ -121,16 +113,18 @@ const Scheme& CommunicatorCost::State::choose(const CollectiveCall& call) const 
   // NCCL chooses for a group by the mean size of its calls.
   const auto total = static_cast<double>(call.bytes);
   const double mean = total / std::max(1, call.grouped_calls);
-  const Scheme* best = &fallback[static_cast<std::size_t>(call.op)];
+  const Scheme* best = nullptr;
   double lowest = std::numeric_limits<double>::infinity();
   for (const auto& [scheme, score] : options[static_cast<std::size_t>(call.op)]) {
     if (!can_run(scheme.algorithm, call)) continue;
     if (is_offloaded(layout, scheme.algorithm, call)) return scheme;
     const double figure = follows_table(layout) ? score.at(mean) : scheme.seconds(total);
-    if (figure >= lowest) continue;
+    if (best != nullptr && figure >= lowest) continue;
     lowest = figure;
     best = &scheme;
   }
+  if (best == nullptr)
+    reject_empty_choice(env, call.op, fmt::format("the {} on {} ranks", name_of(call.op), layout.ranks));
   return *best;
 }
 
@@ -141,13 +135,13 @@ CommunicatorCost::CommunicatorCost(const Cluster& cluster, RankGroup group, cons
   const Fabric& fabric = cluster.fabric();
   group.stride = group.size > 1 ? group.stride : 1;
   State state{cluster, group, CommunicatorLayout(fabric, group, env, max_channels)};
+  state.env = env;
   if (group.size > 1) {
     state.all_pairs = Bottlenecks(fabric, group, Traffic::all_pairs);
     state.to_next = send_path(fabric, group, state.layout.channel_cap);
     using enum CollectiveOp;
     for (const CollectiveOp op : {all_reduce, reduce_scatter, all_gather, broadcast}) {
       state.options[static_cast<std::size_t>(op)] = options_for(state.layout, filter, op);
-      state.fallback[static_cast<std::size_t>(op)] = schemes_for(state.layout, op).front();
     }
   }
   state_ = std::make_shared<const State>(std::move(state));

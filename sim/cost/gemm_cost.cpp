@@ -71,6 +71,7 @@ Tiling best_tiling(const Gemm& gemm, const Gpu& gpu, const ShapeConstants& shape
 }
 
 double bytes_moved(const Gemm& gemm) {
+  if (gemm.bytes > 0) return static_cast<double>(gemm.bytes);
   const double m = gemm.m;
   const double n = gemm.n;
   return gemm.batch * ((m + n) * gemm.k * bytes_of(gemm.input) + m * n * output_bytes_each(gemm));
@@ -104,7 +105,9 @@ KernelPrice KernelCost::price_of(const Gemm& gemm) const {
   const double accumulated = accumulation_bytes(gemm);
   const double relief = shape_.gemm_relief_flops_per_byte * (bytes_moved(gemm) - accumulated) / gpu_.fp16_flops;
   const bool fp8 = bytes_of(gemm.input) == 1 && gpu_.fp8_flops > 0;
-  const double clock = reach_.sustained_clock * (fp8 ? reach_.fp8_clock : 1);
+  // The sustained clocks are the tensor cores'. Plain fp32 draws far less power.
+  const bool plain = gemm.input == DType::fp32 && !gemm.tf32;
+  const double clock = plain ? 1 : reach_.sustained_clock * (fp8 ? reach_.fp8_clock : 1);
   const double throttled = flops / (sm_flops * gpu_.sm_count * clock) - relief +
                            shape_.gemm_accumulation_share * accumulated / copy_bytes_per_second_;
   const double busy = std::max(burst, throttled);

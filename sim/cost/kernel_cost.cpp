@@ -101,8 +101,9 @@ KernelPrice KernelCost::price_of(const TimedWork& timed) const {
           .traffic_weight = interference_.mix_traffic_weight};
 }
 
-double KernelCost::peak_flops(DType input, bool) const {
-  if (input == DType::fp32) return gpu_.fp32_flops;
+double KernelCost::peak_flops(DType input, bool tf32) const {
+  if (input == DType::fp32) return peak_fp32_flops(gpu_, tf32);
+  if (input == DType::bf16 && gpu_.generation < GpuGeneration::ampere) return peak_fp32_flops(gpu_, false);
   return bytes_of(input) == 1 && gpu_.fp8_flops > 0 ? gpu_.fp8_flops * reach_.fp8_efficiency : gpu_.fp16_flops;
 }
 

@@ -15,9 +15,11 @@ constexpr double same_shape_distance = 1e-3;
 std::optional<Work> work_of(const KernelSample& sample) {
   const std::vector<std::int64_t>& shape = sample.shape;
   const auto small = [&](int index) { return static_cast<int>(shape[index]); };
-  if (sample.kernel == "gemm" && shape.size() == 6) {
-    return Gemm{shape[0],     shape[1], shape[2], shape[3], sample.type, shape[4] == 4 ? DType::fp32 : DType::bf16,
-                shape[5] != 0};
+  if (sample.kernel == "gemm" && (shape.size() == 6 || shape.size() == 7)) {
+    return Gemm{shape[0],      shape[1],
+                shape[2],      shape[3],
+                sample.type,   shape[4] == 4 ? DType::fp32 : DType::bf16,
+                shape[5] != 0, /*tf32=*/shape.size() == 6 || shape[6] == 0};
   }
   if (sample.kernel.starts_with("attention") && shape.size() == 7 &&
       std::ranges::count(shape.begin(), shape.end() - 1, 0) == 0) {
@@ -32,6 +34,8 @@ std::vector<double> place_of(const KernelSample& sample) {
   std::vector<double> place(sample.shape.size());
   std::ranges::transform(sample.shape, place.begin(),
                          [](std::int64_t size) { return std::log1p(static_cast<double>(size)); });
+  // Only a GEMM without the tensor cores has the last of these.
+  if (sample.kernel == "gemm") place.resize(7);
   return place;
 }
 
@@ -39,8 +43,10 @@ std::vector<double> place_of(const KernelSample& sample) {
 
 std::optional<KernelSample> sample_of(const Work& work, std::string_view own_kernel) {
   if (const auto* gemm = std::get_if<Gemm>(&work)) {
-    return KernelSample{
+    KernelSample sample{
         "gemm", gemm->input, {gemm->m, gemm->n, gemm->k, gemm->batch, bytes_of(gemm->output), gemm->accumulates}};
+    if (gemm->input == DType::fp32 && !gemm->tf32) sample.shape.push_back(1);
+    return sample;
   }
   if (const auto* fused = std::get_if<Attention>(&work)) {
     return KernelSample{

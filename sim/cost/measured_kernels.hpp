@@ -14,7 +14,8 @@ namespace stepcast {
 
 /// One launch of the work as a sample without its time, or nothing for work whose time the user stated:
 ///
-///     gemm                            m, n, k, batch, bytes of an output element, accumulates
+///     gemm                            m, n, k, batch, bytes of an output element, accumulates; then 1 for fp32
+///                                     without TF32
 ///     attention, attention backward   batch, heads, kv_heads, queries, keys, head_dim, causal
 ///     memory, or `own_kernel`         bytes
 ///

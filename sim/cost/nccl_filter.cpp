@@ -83,4 +83,26 @@ bool NcclFilter::allows(CollectiveOp op, Protocol protocol) const {
   return (protocols_[static_cast<std::size_t>(op)] & bit(protocol)) != 0;
 }
 
+void reject_empty_choice(const Environment& env, CollectiveOp op, std::string_view call) {
+  std::vector<std::string> settings;
+  if (!env.nccl_algo.empty()) settings.push_back("env.NCCL_ALGO=" + env.nccl_algo);
+  if (!env.nccl_proto.empty()) settings.push_back("env.NCCL_PROTO=" + env.nccl_proto);
+  const bool names_one = env.nccl_algo.find_first_of(":;") == std::string::npos && !env.nccl_algo.empty();
+  const std::string fix =
+      names_one && op != CollectiveOp::all_reduce
+          ? fmt::format("limit it to the all-reduce, as in NCCL_ALGO=\"allreduce:{}\"", env.nccl_algo)
+          : "allow Ring and a protocol for it";
+  throw InputError(fmt::format("{} leaves no algorithm for {}, so NCCL fails from release 2.24 on; {}, or unset it",
+                               join(settings, " with "), call, fix));
+}
+
+void require_start_up_collectives(const Environment& env) {
+  const NcclFilter filter(env);
+  const CollectiveOp op = CollectiveOp::broadcast;
+  const bool has_protocol =
+      filter.allows(op, Protocol::simple) || filter.allows(op, Protocol::ll) || filter.allows(op, Protocol::ll128);
+  if (filter.allows(op, Algorithm::ring) && has_protocol) return;
+  reject_empty_choice(env, op, "the broadcast with which a framework starts");
+}
+
 }  // namespace stepcast

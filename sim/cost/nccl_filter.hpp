@@ -24,4 +24,10 @@ class NcclFilter {
   Masks protocols_;
 };
 
+/// Throws the InputError for a `call` that NCCL_ALGO and NCCL_PROTO leave no way to run.
+[[noreturn]] void reject_empty_choice(const Environment& env, CollectiveOp op, std::string_view call);
+
+/// Frameworks broadcast while they start, whatever their steps do. Throws InputError where NCCL cannot.
+void require_start_up_collectives(const Environment& env);
+
 }  // namespace stepcast

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "sim/cost/nccl_filter.hpp"
 #include "sim/engine/event_loop.hpp"
 #include "sim/engine/lower_bound.hpp"
 #include "sim/engine/recorder.hpp"
@@ -99,6 +100,7 @@ Simulator::Simulator(const Job& job, const Cluster& cluster, const SimulatorOpti
     throw InputError({"--all-ranks"}, "it has a limit of " + format_count(max_unfolded_ranks) +
                                           " ranks; leave it out, which gives the same result");
   }
+  if (cluster.ranks() > 1 && job.training.software != Software::native) require_start_up_collectives(job.env);
   const CostConstants constants = for_slowest_rank(options.constants, job);
   const KernelCost kernels(cluster.gpu(), job.training, constants);
   const Conditions conditions{.kernels = kernels,

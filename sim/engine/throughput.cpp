@@ -2,15 +2,26 @@
 
 #include <algorithm>
 
+#include "sim/job/job.hpp"
 #include "sim/model/tensors.hpp"
 
 namespace stepcast {
+namespace {
+
+/// Convolutions always do.
+bool uses_tf32(const Job& job) {
+  return job.training.tf32 || std::ranges::any_of(job.model.tensors, [](const ListedTensor& tensor) {
+           return std::ranges::count(tensor.forward, ListedKernel::Kind::convolution, &ListedKernel::kind) > 0;
+         });
+}
+
+}  // namespace
 
 Throughput throughput_of(const Job& job, const Gpu& gpu, double step_seconds) {
   if (step_seconds <= 0) return {};
   const double samples = static_cast<double>(job.batch.global) / step_seconds;
   const double flops = model_flops_per_step(job) / step_seconds / job.cluster.gpus;
-  const double peak = job.training.precision == Precision::fp32 ? gpu.fp32_flops : gpu.fp16_flops;
+  const double peak = job.training.precision == Precision::fp32 ? peak_fp32_flops(gpu, uses_tf32(job)) : gpu.fp16_flops;
   return {samples, job.model.is_transformer() ? samples * job.model.seq : 0, flops, flops / peak};
 }
 

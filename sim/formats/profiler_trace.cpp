@@ -124,7 +124,8 @@ TracedCollective collective_of(const TraceEvent& kernel, const Mark* call) {
   TracedCollective found{.elements = kernel.elements,
                          .group_size = kernel.group_size,
                          .group = kernel.group,
-                         .waiting_us = kernel.waiting_us};
+                         .waiting_us = kernel.waiting_us,
+                         .sm_share = std::min(kernel.blocks_per_sm, 1.0)};
   found.op = op_named_in(kernel.collective);
   if (!found.op && call) found.op = op_named_in(call->event.name);
   if (!found.op) found.op = op_named_in(kernel.name);
@@ -157,6 +158,7 @@ class TraceReader {
   std::vector<Mark> optimizers_;
   std::vector<Mark> calls_;
   std::vector<TracedGradient> gradients_;
+  std::vector<TracedMemory> memory_;
 };
 
 void TraceReader::keep(std::size_t bytes) {
@@ -178,6 +180,11 @@ void TraceReader::add_mark(const TraceEvent& event, std::vector<Mark>& marks) {
 }
 
 void TraceReader::add(TraceEvent& event) {
+  if (event.name == "[memory]" && event.on_gpu && event.allocated_bytes) {
+    keep(2 * sizeof(TracedMemory));
+    memory_.push_back({event.start_us, *event.allocated_bytes});
+    return;
+  }
   // The profiler writes zeros for an event whose times it lost.
   if (event.phase != "X" || event.duration_us < 0 || (event.start_us == 0 && event.duration_us == 0)) return;
   const std::string category = lower_case(event.category);
@@ -240,6 +247,7 @@ std::vector<RankTrace> TraceReader::finish(const TraceHeader& header) {
   for (std::vector<Mark>* marks : {&steps_, &optimizers_, &calls_})
     std::ranges::stable_sort(*marks, {}, &Mark::start_us);
   std::ranges::stable_sort(gradients_, {}, &TracedGradient::host_us);
+  std::ranges::stable_sort(memory_, {}, &TracedMemory::host_us);
   keep(devices_.size() * (steps_.size() * sizeof(TracedStep) + gradients_.size() * sizeof(TracedGradient)));
   std::vector<RankTrace> traces;
   for (auto& [process, device] : devices_) {
@@ -267,6 +275,8 @@ std::vector<RankTrace> TraceReader::finish(const TraceHeader& header) {
     std::swap(traces.front(), *std::ranges::max_element(traces, {}, &RankTrace::kernels));
     traces.resize(1);
   }
+  // One process that drives several GPUs mixes their allocators' totals.
+  if (traces.size() == 1) traces.front().memory = std::move(memory_);
   return traces;
 }
 

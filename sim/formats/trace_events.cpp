@@ -25,6 +25,7 @@ using Json = nlohmann::json;
 
 constexpr std::size_t chunk_bytes = std::size_t{1} << 18;
 constexpr double most_elements = 1e15;
+constexpr double cuda_device_type = 1;  // In PyTorch's c10::DeviceType.
 constexpr std::int64_t max_trace_bytes = std::int64_t{16} << 30;
 /// The library keeps all that it has read since the last number or string.
 constexpr std::int64_t max_bytes_between_values = std::int64_t{16} << 20;
@@ -199,6 +200,12 @@ void EventCollector::argument(double value) {
     event_.group_size = static_cast<int>(std::min<double>(count, max_ranks));
   } else if (in_argument("waiting_us")) {
     event_.waiting_us = count;
+  } else if (in_argument("blocks per SM")) {
+    event_.blocks_per_sm = count;
+  } else if (in_argument("Total Allocated")) {
+    event_.allocated_bytes = static_cast<std::int64_t>(count);
+  } else if (in_argument("Device Type")) {
+    event_.on_gpu = value == cuda_device_type;
   } else if (in_argument("Input Dims") && !first_input_done_) {
     first_input_ = std::min(most_elements, std::max(first_input_, 1.0) * count);
   }

@@ -21,19 +21,23 @@ constexpr double held_back_share = 0.95;
 constexpr double same_size_tolerance = 0.1;
 constexpr std::int64_t least_piece_elements = 1 << 18;
 constexpr std::int64_t most_pieces = 1024;
+constexpr std::int64_t most_gradient_bytes = std::int64_t{1} << 60;
 
 using Works = std::vector<const GpuWork*>;
 
 double end_of(const GpuWork& work) { return work.start_us + work.duration_us; }
 double issue_time(const GpuWork& work) { return work.launch_us.value_or(work.start_us); }
 
+bool is_sync_traffic(const GpuWork& work) {
+  return work.collective >= 0 && (work.purpose == Purpose::gradient_sync || work.purpose == Purpose::weight_gather);
+}
+
 /// When the optimizer's traffic runs.
 class SyncTraffic {
  public:
   explicit SyncTraffic(const Works& works) {
     for (const GpuWork* work : works) {
-      if (work->collective < 0 || (work->purpose != Purpose::gradient_sync && work->purpose != Purpose::weight_gather))
-        continue;
+      if (!is_sync_traffic(*work)) continue;
       if (busy_.empty() || work->start_us > busy_.back().end_us) busy_.push_back({work->start_us, work->start_us});
       busy_.back().end_us = std::max(busy_.back().end_us, end_of(*work));
     }
@@ -62,6 +66,7 @@ struct Slice {
   double issued_us;
   double length_us;
   bool backward;
+  double overlapped_us;  ///< How long it ran beside the optimizer's traffic.
 };
 
 /// In the order issued. A gap is the model's own, unless the kernel was queued while the optimizer's traffic ran.
@@ -75,7 +80,9 @@ std::vector<Slice> slices_of(const Works& works) {
     const double length_us = std::max(0.0, end_of(*work) - done_us) - traffic.time_within(queued_us, work->start_us);
     done_us = std::max(done_us, end_of(*work));
     const bool backward = work->purpose == Purpose::backward || work->purpose == Purpose::recompute;
-    if (backward || work->purpose == Purpose::forward) slices.push_back({issue_time(*work), length_us, backward});
+    if (!backward && work->purpose != Purpose::forward) continue;
+    const double overlapped_us = std::min(length_us, traffic.time_within(work->start_us, end_of(*work)));
+    slices.push_back({issue_time(*work), length_us, backward, overlapped_us});
   }
   std::ranges::stable_sort(slices, {}, &Slice::issued_us);
   return slices;
@@ -143,6 +150,52 @@ void time_gradients(const std::vector<TracedGradient>& ready, std::span<const Sl
     gradient.backward_us = passes.backward_us * static_cast<double>(gradient.elements) / elements;
 }
 
+/// The mean over the time of the optimizer's traffic.
+double held_sm_share(const RankTrace& trace, const Works& works) {
+  double held_us = 0;
+  double total_us = 0;
+  for (const GpuWork* work : works) {
+    if (!is_sync_traffic(*work)) continue;
+    held_us += work->duration_us * trace.collectives[work->collective].sm_share;
+    total_us += work->duration_us;
+  }
+  return total_us > 0 ? held_us / total_us : 0;
+}
+
+void note_overlap(std::span<const Slice> slices, TracedPasses& passes) {
+  const auto share = [&](bool backward, double pass_us) {
+    double overlapped_us = 0;
+    for (const Slice& slice : slices) overlapped_us += slice.backward == backward ? slice.overlapped_us : 0;
+    return pass_us > 0 ? std::min(1.0, overlapped_us / (pass_us * passes.micro_batches)) : 0;
+  };
+  passes.forward_overlap_share = share(false, passes.forward_us);
+  passes.backward_overlap_share = share(true, passes.backward_us);
+}
+
+/// How far the allocator's total rises in a step's first micro-batch, from its lowest before that. The backward pass
+/// counts where the trace shows its gradients, which are taken off at four bytes an element.
+std::optional<std::int64_t> activation_bytes_of(const RankTrace& trace, double begin_us,
+                                                std::span<const Slice> backward) {
+  const auto gradients = between(trace.gradients, backward.front().issued_us, backward.back().issued_us);
+  const double end_us = (gradients.empty() ? backward.front() : backward.back()).issued_us;
+  auto level = std::ranges::lower_bound(trace.memory, begin_us, {}, &TracedMemory::host_us);
+  if (level == trace.memory.end() || level->host_us > end_us) return std::nullopt;
+  // The first kernel's output was allocated before its launch.
+  level -= std::min<std::ptrdiff_t>(2, level - trace.memory.begin());
+  auto gradient = gradients.begin();
+  std::int64_t lowest = level->bytes;
+  std::int64_t gradient_bytes = 0;
+  std::int64_t peak = 0;
+  for (; level != trace.memory.end() && level->host_us <= end_us; ++level) {
+    for (; gradient != gradients.end() && gradient->host_us <= level->host_us; ++gradient) {
+      gradient_bytes = std::min(most_gradient_bytes, gradient_bytes + 4 * gradient->elements);
+    }
+    lowest = std::min(lowest, level->bytes);
+    peak = std::max(peak, level->bytes - lowest - gradient_bytes);
+  }
+  return peak;
+}
+
 std::optional<TracedPasses> passes_of(const TracedRank& rank, std::optional<std::int64_t> step, double step_us) {
   const RankTrace& trace = rank.trace;
   Works works;
@@ -166,6 +219,9 @@ std::optional<TracedPasses> passes_of(const TracedRank& rank, std::optional<std:
   const double idle_us = std::max(0.0, step_us - (last_end_us - works.front()->start_us));
   passes.backward_us = backward_us / passes.micro_batches;
   passes.forward_us = std::max(0.0, both_us - backward_us + idle_us) / passes.micro_batches;
+  note_overlap({slices.data(), last.data() + last.size()}, passes);
+  passes.held_sm_share = held_sm_share(trace, works);
+  passes.activation_bytes = activation_bytes_of(trace, slices.front().issued_us, backward.front());
 
   const auto tensors = between(trace.gradients, last.front().issued_us, last_issue_us);
   const auto buckets = between(buckets_of(trace, works), last.front().issued_us, last_issue_us);
@@ -242,6 +298,10 @@ std::vector<ListedTensor> traced_tensors(const TracedPasses& passes) {
 std::vector<ListedTensor> with_traced_times(std::vector<ListedTensor> tensors, const TracedPasses& passes) {
   const double own = total_of(tensors, trained_elements);
   const double traced = total_of(passes.gradients, &TracedPasses::Gradient::elements);
+  for (ListedTensor& tensor : tensors) {
+    tensor.forward.clear();
+    tensor.backward.clear();
+  }
   if (is_same_size(own, traced)) follow_gradients(tensors, passes, traced / own);
   if (total_of(tensors, &ListedTensor::backward_us) == 0) {
     for (ListedTensor& tensor : tensors) tensor.backward_us = trained_elements(tensor);

@@ -37,8 +37,8 @@ TracedPasses traced_passes(const TracedRun& run);
 /// A model made of the trace's own gradients, of which there must be some. Buckets are cut into equal tensors.
 std::vector<ListedTensor> traced_tensors(const TracedPasses& passes);
 
-/// Shares the passes' times out among a model's tensors: as the trace's gradients became ready if they are this
-/// model's, or else in proportion to the times that the tensors state, or else to their sizes.
+/// Shares the passes' times out among a model's tensors, in place of their kernels: as the trace's gradients became
+/// ready if they are this model's, or else in proportion to the times that the tensors state, or else to their sizes.
 std::vector<ListedTensor> with_traced_times(std::vector<ListedTensor> tensors, const TracedPasses& passes);
 
 }  // namespace stepcast

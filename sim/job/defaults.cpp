@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "sim/job/document.hpp"
+#include "sim/job/hardware.hpp"
 #include "sim/job/keys.hpp"
+#include "sim/job/listed_model.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/sparse.hpp"
 #include "sim/job/units.hpp"
@@ -41,6 +43,8 @@ class Defaults {
   Defaults(Job& job, const JobDraft& draft, Notes& notes) : job_(job), draft_(draft), notes_(notes) {}
 
   void fill() {
+    fill_recorded_defaults(job_, draft_);
+    fill_hardware_defaults(job_, draft_, notes_);
     if (job_.model.is_transformer()) {
       fill_shape();
       fill_sequence();
@@ -145,8 +149,10 @@ class Defaults {
   }
 
   void note_plain_defaults() {
-    if (absent("batch.micro")) assume(fmt::format("batch.micro is {}", job_.batch.micro));
-    if (absent("training.precision")) assume(fmt::format("training.precision is {}", name_of(job_.training.precision)));
+    if (absent("batch.micro") && job_.model.recorded_micro == 0)
+      assume(fmt::format("batch.micro is {}", job_.batch.micro));
+    if (absent("training.precision") && !job_.model.recorded_precision)
+      assume(fmt::format("training.precision is {}", name_of(job_.training.precision)));
     if (absent("training.software")) assume(fmt::format("training.software is {}", name_of(job_.training.software)));
     if (absent("optimizer.kind")) assume(fmt::format("optimizer.kind is {}", name_of(job_.optimizer.kind)));
     const MegatronOptions& megatron = job_.optimizer.megatron;

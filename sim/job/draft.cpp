@@ -47,7 +47,10 @@ void JobDraft::merge(JobDraft later) {
   if (later.find("model.tensors")) {
     std::erase_if(entries, [](const auto& entry) { return entry.first.starts_with("model."); });
   } else if (later.find("model.layers")) {
-    entries.erase("model.tensors");
+    for (const char* key : {"model.tensors", "model.activation_bytes", "model.workspace_bytes", "model.recorded_micro",
+                            "model.recorded_precision"}) {
+      entries.erase(key);
+    }
   }
   for (auto& [key, entry] : later.entries) {
     const bool stated_later = entry.assumption.empty() && entry.why_unknown.empty();

@@ -1,4 +1,8 @@
+#include <fmt/core.h>
+
+#include "sim/job/document.hpp"
 #include "sim/job/fields.hpp"
+#include "sim/job/options.hpp"
 
 namespace stepcast::fields {
 namespace {
@@ -8,9 +12,46 @@ constexpr int max_width = 1 << 20;
 constexpr int max_tokens = 1 << 24;
 constexpr int max_experts = 4096;
 constexpr std::int64_t max_extra_parameters = std::int64_t{1} << 36;
+constexpr std::int64_t max_activation_bytes = std::int64_t{1} << 50;
 
 template <auto Member>
 constexpr auto model = &at<&Job::model, Member>;
+
+Field activation_bytes() {
+  return {
+      [](Job& job, const Setting& setting) { job.model.activation_bytes = setting.integer(0, max_activation_bytes); },
+      [](const Job& job) { return job.model.activation_bytes ? Value(*job.model.activation_bytes) : Value(); },
+      R"({"type": "integer", "minimum": 0})", resetter(model<&Model::activation_bytes>)};
+}
+
+Field workspace_bytes() {
+  Field field = integer(model<&Model::workspace_bytes>, 1, max_activation_bytes);
+  field.read = integer(model<&Model::workspace_bytes>, 0, max_activation_bytes).read;
+  field.schema = R"({"type": "integer", "minimum": 0})";
+  return field;
+}
+
+Field recorded_precision() {
+  const std::vector<std::string> names = names_up_to(Precision::fp8);
+  return {[names](Job& job, const Setting& setting) {
+            job.model.recorded_precision = static_cast<Precision>(setting.choice(names));
+          },
+          [](const Job& job) {
+            return job.model.recorded_precision ? Value(name_of(*job.model.recorded_precision)) : Value();
+          },
+          fmt::format(R"({{"enum": {}}})", to_json(names)), resetter(model<&Model::recorded_precision>)};
+}
+
+void add_list_keys(std::vector<JobKey>& keys) {
+  keys.push_back({"model.tensors", tensors(), "Any other network, in gradient-ready order"});
+  const Scope listed{[](const Job& job) { return !job.model.tensors.empty(); }, "a model.tensors list"};
+  keys.push_back(
+      {"model.activation_bytes", activation_bytes(), "What one micro-batch keeps for its backward pass", listed});
+  keys.push_back({"model.workspace_bytes", workspace_bytes(), "What else the passes hold at their peak", listed});
+  keys.push_back({"model.recorded_micro", integer(model<&Model::recorded_micro>, 1, 1 << 20),
+                  "The micro-batch for which the list's compute holds", listed});
+  keys.push_back({"model.recorded_precision", recorded_precision(), "The precision in which it holds", listed});
+}
 
 }  // namespace
 
@@ -48,7 +89,7 @@ void add_model_keys(std::vector<JobKey>& keys) {
       "Parameters of each layer that no other key describes");
   add("extra_parameters", integer(model<&Model::extra_parameters>, 0, max_extra_parameters),
       "The same, outside the layers");
-  keys.push_back({"model.tensors", tensors(), "Any other network, in gradient-ready order"});
+  add_list_keys(keys);
 }
 
 }  // namespace stepcast::fields

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "sim/job/listed_model.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/rules.hpp"
 
@@ -174,7 +175,7 @@ Verdict check_model(const Job& job) {
     return broken({"training.fp8_params", "optimizer.fp8_param_gather"},
                   "FP8 weights (training.fp8_params) need FP8 GEMMs; set training.precision=fp8, or switch them off");
   }
-  if (!model.is_transformer()) return {};
+  if (!model.is_transformer()) return check_recording(job);
   if (!model.tensors.empty()) {
     return broken({"model.tensors"}, "the model has both model.tensors and model.layers; remove one");
   }

@@ -1,6 +1,7 @@
 #include <filesystem>
 
 #include "sim/job/fields.hpp"
+#include "sim/job/listed_model.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/text.hpp"
 
@@ -45,6 +46,8 @@ void add_cluster_keys(std::vector<JobKey>& keys) {
                   "Overrides the topology's network cards"});
   keys.push_back({"cluster.nic_gbps", positive(cluster<&ClusterChoice::nic_gbps>, 1e6),
                   "Overrides each card's speed, in gigabits a second"});
+  keys.push_back({"cluster.segment_nodes", integer(cluster<&ClusterChoice::segment_nodes>, 1, 256),
+                  "Nodes that the job takes of each NVLink domain, as with Slurm's --segment"});
   keys.push_back({"cluster.stragglers", stragglers(), "Ranks whose compute is slow, or whose last transfer is late"});
   keys.push_back({"cluster.slow_links", slow_links(), "Links that are so many times slower"});
 }
@@ -86,6 +89,9 @@ void add_training_keys(std::vector<JobKey>& keys) {
   };
   const Scope full{[](const Job& job) { return job.training.recompute == Recompute::full; }, "training.recompute=full"};
   add("precision", choice(training<&Training::precision>, names_up_to(Precision::fp8)), "fp8 is bf16 with FP8 GEMMs");
+  const Scope fp32{[](const Job& job) { return job.training.precision == Precision::fp32 || lists_kernels(job.model); },
+                   "training.precision=fp32"};
+  add("tf32", flag(training<&Training::tf32>), "fp32 matrix products run on the tensor cores", fp32);
   add("fp8_params", flag(training<&Training::fp8_params>), "Store and gather the layers' matrices in FP8");
   add("recompute", choice(training<&Training::recompute>, {"none", "selective", "full"}),
       "What the backward pass computes again");

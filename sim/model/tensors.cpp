@@ -8,6 +8,7 @@
 
 #include "sim/job/job.hpp"
 #include "sim/model/chunks.hpp"
+#include "sim/model/listed_work.hpp"
 #include "sim/model/modules.hpp"
 
 namespace stepcast {
@@ -25,6 +26,15 @@ std::vector<Tensor> listed_tensors(const Job& job) {
                        .registration = --registration});
   }
   return tensors;
+}
+
+double listed_flops(const Model& model) {
+  double flops = 0;
+  for (const ListedTensor& tensor : model.tensors) {
+    for (const ListedKernel& kernel : tensor.forward) flops += model_flops_of(kernel);
+    for (const ListedKernel& kernel : tensor.backward) flops += model_flops_of(kernel);
+  }
+  return flops;
 }
 
 std::int64_t total_elements(const std::vector<ModuleTensor>& tensors) {
@@ -84,7 +94,7 @@ std::int64_t parameter_count(const Job& job) {
 
 double model_flops_per_step(const Job& job) {
   const Model& model = job.model;
-  if (!model.is_transformer()) return 0;
+  if (!model.is_transformer()) return listed_flops(model) * static_cast<double>(job.batch.global) / job.batch.micro;
   const double seq = model.seq;
   const double hidden = model.hidden;
   const double projections = 4 * seq * hidden * model.head_dim * (model.heads + model.kv_heads);

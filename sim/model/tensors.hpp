@@ -17,7 +17,7 @@ std::vector<Tensor> stage_tensors(const Job& job, int stage);
 std::int64_t parameter_count(const Job& job);
 
 /// A transformer's floating-point operations in one step: three times the forward pass's GEMMs and unmasked
-/// attention, without recomputation. 0 for a `tensors` list.
+/// attention, without recomputation. For a `tensors` list, those of its kernels.
 double model_flops_per_step(const Job& job);
 
 }  // namespace stepcast

@@ -49,6 +49,7 @@ MemoryReport itemise_memory(const Plan& plan, const Program& program, const Clus
   const BufferBytes& held = peaks_in_forward ? in_forward : after_backward;
 
   MemoryReport report{.stage = program.stage, .capacity_bytes = cluster.gpu().memory_bytes - cluster.context_bytes()};
+  report.counts_activations = plan.workload->counts_activations;
   std::int64_t communicators = 0;
   for (const GroupShape shape : communicator_shapes(plan)) {
     communicators += cluster.communicator_bytes(shape);

@@ -70,7 +70,9 @@ void App::draw_summary() const {
     const MemoryReport& memory = current.simulated->memory;
     follow_text("Memory", faint_rgb, 2);
     follow_text(fmt::format("{} of {}{}", format_bytes(memory.peak_bytes), format_bytes(memory.capacity_bytes),
-                            memory.fits() ? "" : ": does not fit"),
+                            !memory.fits()              ? ": does not fit"
+                            : memory.counts_activations ? ""
+                                                        : ", before activations"),
                 memory.fits() ? ink_rgb : bad_rgb, 0.4F);
     const std::int64_t growth = memory.peak_bytes - baseline.simulated->memory.peak_bytes;
     if (growth != 0)

@@ -25,7 +25,9 @@ BlockWriter::BlockWriter(const Job& job, Groups& groups, std::span<const MarkedT
       first_micro_batch_(first_micro_batch) {}
 
 void BlockWriter::kernel(std::string_view name, const Work& work) {
-  append({.body = Kernel{.work = work}, .name = name, .purpose = purpose_});
+  Kernel launch{.work = work};
+  if (auto* gemm = std::get_if<Gemm>(&launch.work)) gemm->tf32 = job_.training.tf32;
+  append({.body = launch, .name = name, .purpose = purpose_});
 }
 
 void BlockWriter::elementwise(std::string_view name, std::int64_t bytes, int launches) {

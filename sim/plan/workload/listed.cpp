@@ -1,27 +1,51 @@
+#include <array>
+
+#include "sim/job/errors.hpp"
 #include "sim/job/job.hpp"
+#include "sim/job/listed_model.hpp"
+#include "sim/job/units.hpp"
+#include "sim/model/listed_work.hpp"
 #include "sim/plan/workload/stages.hpp"
 
 namespace stepcast {
 namespace {
 
-Block listed_block(const std::vector<ListedTensor>& tensors, bool backward) {
+constexpr std::int64_t max_step_operations = 200'000'000;
+
+/// In the order of ListedKernel::Kind.
+constexpr std::array<std::string_view, 6> kernel_names{"matrix product",     "convolution", "attention",
+                                                       "attention gradient", "elementwise", "reduction"};
+
+/// Stated times hold all that a pass costs. Around listed kernels come the loop's own code and the adding of gradients.
+Block listed_block(const Job& job, bool backward, bool first_micro_batch) {
+  const std::vector<ListedTensor>& tensors = job.model.tensors;
   const Purpose purpose = backward ? Purpose::backward : Purpose::forward;
-  const int count = static_cast<int>(tensors.size());
+  const bool has_kernels = lists_kernels(job.model);
+  // FSDP reduces each micro-batch's gradients, and adds up the shards.
+  const bool accumulates = has_kernels && !first_micro_batch && job.optimizer.kind != OptimizerKind::fsdp;
   Block block;
+  const auto add = [&](const Operation::Body& body, std::string_view name, int index = -1) {
+    block.operations.push_back({.body = body, .name = name, .purpose = purpose, .index = index});
+  };
+  if (has_kernels && !backward) {
+    if (first_micro_batch) add(HostWork{HostTask::step}, "framework");
+    add(HostWork{HostTask::micro_batch}, "framework");
+  }
+  const int count = static_cast<int>(tensors.size());
   for (int step = 0; step < count; ++step) {
     const int index = backward ? step : count - 1 - step;
     const ListedTensor& tensor = tensors[index];
-    block.operations.push_back({.body = WeightUse{index}, .name = "use", .purpose = purpose});
+    add(WeightUse{index}, "use");
     const double microseconds = backward ? tensor.backward_us : tensor.forward_us;
-    if (microseconds > 0) {
-      block.operations.push_back({.body = Kernel{.work = TimedWork{microseconds * 1e-6}},
-                                  .name = backward ? "backward" : "forward",
-                                  .purpose = purpose,
-                                  .index = index});
+    if (microseconds > 0) add(Kernel{TimedWork{microseconds * 1e-6}}, backward ? "backward" : "forward", index);
+    for (const ListedKernel& kernel : backward ? tensor.backward : tensor.forward) {
+      add(Kernel{work_of(kernel, job.training)}, kernel_names.at(static_cast<std::size_t>(kernel.kind)), index);
     }
-    if (backward && !tensor.frozen) {
-      block.operations.push_back({.body = GradientReady{index}, .name = "ready", .purpose = purpose});
+    if (!backward || tensor.frozen) continue;
+    if (accumulates) {
+      add(Kernel{MemoryPass{3 * tensor.elements * bytes_of(job.training.model_type())}}, "accumulate gradients", index);
     }
+    add(GradientReady{index}, "ready");
   }
   return block;
 }
@@ -29,11 +53,22 @@ Block listed_block(const std::vector<ListedTensor>& tensors, bool backward) {
 }  // namespace
 
 void schedule_listed_tensors(const Job& job, Workload& workload) {
-  workload.blocks = {listed_block(job.model.tensors, false), listed_block(job.model.tensors, true)};
+  workload.blocks = {listed_block(job, false, true), listed_block(job, true, true)};
+  const auto operations = std::ssize(workload.blocks[0].operations) + std::ssize(workload.blocks[1].operations);
+  const bool later_ones_differ = job.micro_batches() > 1 && lists_kernels(job.model);
+  if (later_ones_differ) {
+    if (operations * job.micro_batches() > max_step_operations) {
+      throw InputError("the passes of a step pass the limit of " + format_count(max_step_operations) +
+                       " operations; lower batch.global");
+    }
+    for (const bool backward : {false, true}) workload.blocks.push_back(listed_block(job, backward, false));
+  }
+  workload.counts_activations = job.model.has_known_activations();
   Stage& stage = workload.stages.front();
+  stage.activation_bytes = job.model.activation_bytes.value_or(0) + job.model.workspace_bytes;
   for (int micro_batch = 0; micro_batch < job.micro_batches(); ++micro_batch) {
     for (const bool backward : {false, true}) {
-      const int block = backward ? 1 : 0;
+      const int block = (later_ones_differ && micro_batch > 0 ? 2 : 0) + (backward ? 1 : 0);
       const int call = static_cast<int>(stage.schedule.size());
       stage.schedule.push_back({.block = block,
                                 .end = static_cast<int>(workload.blocks[block].operations.size()),

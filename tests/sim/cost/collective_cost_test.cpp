@@ -159,7 +159,8 @@ TEST_CASE("the call and the environment steer the choice") {
   CHECK(price_on("dgx-h100", 4096, {reduce_scatter, mebibyte, DType::bf16, true}, {.nccl_proto = "Simple"}, 8)
             .algorithm == Algorithm::ring);
   CHECK(price_on("dgx-h100", 8, large, {.nccl_algo = "ring;allreduce:Tree"}).algorithm == Algorithm::tree);
-  CHECK(price_on("dgx-h100", 8, {all_gather, gibibyte}, {.nccl_algo = "Tree"}).algorithm == Algorithm::ring);
+  CHECK(price_on("dgx-h100", 8, {all_gather, gibibyte}, {.nccl_algo = "allreduce:Tree"}).algorithm != Algorithm::tree);
+  CHECK(price_on("pcie-workstation", 4, large, {.nccl_proto = "LL128"}).protocol == Protocol::ll128);
   CHECK(price_on("dgx-h100", 8, large, {.nccl_proto = "^Simple,LL"}).protocol == Protocol::ll128);
   testing::check_mentions(testing::input_error_of([&] { price_on("dgx-h100", 8, large, {.nccl_algo = "Rng"}); }),
                           {"NCCL_ALGO", "Rng", "Ring"});

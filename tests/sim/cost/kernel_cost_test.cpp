@@ -123,7 +123,9 @@ TEST_CASE("one tile more than a wave costs far more than its share") {
 TEST_CASE("types run at their own rates, and FP8 falls back where there is none") {
   const auto square = [](DType input) { return Gemm{.m = 8192, .n = 8192, .k = 8192, .input = input}; };
   CHECK(seconds_on(h100, square(DType::fp16)) == seconds_on(h100, square(DType::bf16)));
-  CHECK(within(seconds_on(h100, square(DType::fp32)), 2 * seconds_on(h100, square(DType::bf16)), 0.1));
+  Gemm tf32 = square(DType::fp32);
+  tf32.tf32 = true;
+  CHECK(within(seconds_on(h100, tf32), 2 * seconds_on(h100, square(DType::bf16)), 0.1));
   CHECK(within(seconds_on(a100, square(DType::fp8)), seconds_on(a100, square(DType::bf16)), 0.1));
 }
 

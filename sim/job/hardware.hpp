@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+
+#include "sim/job/draft.hpp"
+#include "sim/job/job.hpp"
+#include "sim/job/notes.hpp"
+
+namespace stepcast {
+
+/// What a job's defaults must know of its cluster.
+struct Hardware {
+  bool before_ampere = false;  ///< It has neither bf16 nor FlashAttention.
+  int gpus_per_node = 1;
+  int domain_nodes = 1;  ///< In one NVLink domain.
+  int nodes = 0;         ///< In the cluster; 0 for any number.
+};
+
+/// Empty where the job names no cluster that can be read, which building the Cluster reports. sim/cluster defines it.
+std::optional<Hardware> hardware_of(const ClusterChoice& choice);
+
+/// Fills in what depends on the GPU: the precision, TF32, fused attention and the job's share of each rack.
+void fill_hardware_defaults(Job& job, const JobDraft& draft, Notes& notes);
+
+/// False where the job's framework has no fused attention for its GPU or its precision.
+bool can_fuse_attention(const Job& job);
+
+}  // namespace stepcast
