@@ -1,7 +1,7 @@
 # What every program's commands share.
 file(GLOB common CONFIGURE_DEPENDS common/*.cpp)
 stepcast_library(cli ${common})
-target_link_libraries(stepcast_cli PUBLIC stepcast::sim PRIVATE CLI11::CLI11)
+target_link_libraries(stepcast_cli PUBLIC stepcast::sim PRIVATE $<BUILD_INTERFACE:CLI11::CLI11>)
 set_source_files_properties(common/program.cpp PROPERTIES COMPILE_DEFINITIONS STEPCAST_VERSION="${PROJECT_VERSION}")
 # CLI11 runs once, and compiles three times as fast unoptimised.
 set_source_files_properties(common/parse.cpp PROPERTIES COMPILE_OPTIONS -O0)
@@ -11,10 +11,15 @@ add_library(stepcast_tune_cli STATIC tune_options.cpp tune_report.cpp)
 target_link_libraries(stepcast_tune_cli PUBLIC stepcast::cli stepcast::tuner)
 stepcast_warnings(stepcast_tune_cli)
 
+# The commands that need no GPU, MPI or display, for the program and for api/.
 file(GLOB commands CONFIGURE_DEPENDS *.cpp)
-list(FILTER commands EXCLUDE REGEX "/tune_(options|report).cpp$")
-add_executable(stepcast ${commands})
-target_link_libraries(stepcast PRIVATE stepcast_tune_cli)
+list(FILTER commands EXCLUDE REGEX "/(main|tune_options|tune_report).cpp$")
+add_library(stepcast_commands STATIC ${commands})
+target_link_libraries(stepcast_commands PUBLIC stepcast_tune_cli)
+stepcast_warnings(stepcast_commands)
+
+add_executable(stepcast main.cpp)
+target_link_libraries(stepcast PRIVATE stepcast_commands)
 stepcast_warnings(stepcast)
 
 if(TARGET stepcast_window)

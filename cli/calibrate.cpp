@@ -11,7 +11,6 @@
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/formats/nccl_tests.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/units.hpp"
 
 namespace stepcast::cli {
@@ -29,13 +28,13 @@ void complete(MeasuredSweep& sweep, const Arguments& arguments, const ClusterCho
 }
 
 void calibrate_from_logs(const Arguments& arguments) {
-  const auto output = output_path({.files = arguments.flags.at("--nccl-tests"), .flags = arguments.flags}, "--output");
+  const auto output = output_path(arguments, "--output");
   auto [draft, job, notes] = load_job(arguments, {.model = false, .topology = false, .gpus = false});
   std::vector<MeasuredSweep> sweeps;
   ClusterChoice choice{
       .topology = job.cluster.topology, .nics_per_node = job.cluster.nics_per_node, .nic_gbps = job.cluster.nic_gbps};
   for (const std::string& path : arguments.flags.at("--nccl-tests")) {
-    NcclTestsLog log = read_nccl_tests(read_text_file(path), path, notes);
+    NcclTestsLog log = read_nccl_tests(arguments.ledger.read_text(path), path, notes);
     if (const std::string preset = likely_preset(log); choice.topology.empty() && !preset.empty()) {
       choice.topology = preset;
       notes.assumptions.push_back(fmt::format("The hardware is that of {}, since {} ran on {}; --cluster names another",

@@ -2,6 +2,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/common/cluster_input.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/measured_sweep.hpp"
@@ -70,14 +71,15 @@ void collective(const Arguments& arguments) {
                limit});
   }
   if (arguments.json) {
-    print_json(
+    give_json(
+        arguments,
         Value::Object{{"op", name_of(call.op)}, {"ranks", group.size}, {"rows", rows}, {"warnings", notes.warnings}});
   } else {
     print_line(fmt::format("Predicted {} over {} GPU{} of {}, with nothing else running\n", name_of(call.op),
                            group.size, group.size == 1 ? "" : "s", cluster.name()));
     table.print();
   }
-  print_warnings(notes);
+  give_warnings(arguments, notes);
 }
 
 }  // namespace

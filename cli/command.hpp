@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/job/file_ledger.hpp"
+
 namespace stepcast::cli {
 
 /// A flag of one command, beside the common --cluster, --gpus, --set and --json.
@@ -17,7 +19,9 @@ struct Flag {
   bool many = false;       ///< Takes several values, and may be repeated.
 };
 
-/// A parsed command line.
+class Listener;
+
+/// A parsed command line, and what lasts as long as its command.
 struct Arguments {
   std::vector<std::string> files;
   std::optional<std::string> cluster;
@@ -25,6 +29,8 @@ struct Arguments {
   std::vector<std::string> sets;  ///< Each is KEY=VALUE.
   bool json = false;
   std::map<std::string, std::vector<std::string>> flags;  ///< The command's own that were given, by long name.
+  FileLedger ledger;                                      ///< Every file that the command reads or writes.
+  Listener* listener = nullptr;  ///< Set where a program calls the command, and the terminal is not to hear of it.
 
   bool has(const std::string& flag) const { return flags.contains(flag); }
   std::optional<std::string> value(const std::string& flag) const {

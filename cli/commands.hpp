@@ -4,7 +4,7 @@
 
 namespace stepcast::cli {
 
-// Each is defined in the file of its name, and listed in main.cpp.
+// Each is defined in the file of its name, and listed in stepcast_program.cpp.
 
 Command explain_command();
 Command collective_command();

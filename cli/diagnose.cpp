@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cli/commands.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
@@ -111,27 +112,29 @@ void time_job(const JobDraft& draft, Diagnosis& diagnosis) {
 
 Diagnosis diagnosis_of(Arguments arguments) {
   Diagnosis diagnosis;
-  std::vector<RankTrace> traces = take_traces(arguments.files);
+  const std::vector<std::string> traces = take_trace_files(arguments);
   const auto step = flag_setting(arguments, "--step");
   const auto seconds = flag_setting(arguments, "--step-seconds");
   const bool has_job = !arguments.files.empty() || !arguments.sets.empty() || arguments.cluster;
   if (seconds && !traces.empty()) throw InputError(seconds->origin, "the traces give the step's time; leave one out");
-  if (!traces.empty()) {
+  if (traces.empty() && !(seconds && has_job)) {
+    for (const std::string& file : arguments.files) arguments.ledger.read_text(file);
+    throw InputError("no file is a trace of PyTorch's profiler; give one, or a job and its measured --step-seconds");
+  }
+  const JobDraft draft = load_draft(arguments);
+  if (seconds) {
+    diagnosis.measured_seconds = seconds->positive(1e6);
+  } else {
     const auto number = step ? std::optional(step->integer(0, std::int64_t{1} << 53)) : std::nullopt;
-    diagnosis.run = traced_run(std::move(traces), number, diagnosis.notes);
+    diagnosis.run = traced_run(read_traces(traces, arguments), number, diagnosis.notes);
     diagnosis.measured = breakdown_of(diagnosis.run->timeline);
     diagnosis.measured_seconds = to_seconds(diagnosis.run->timeline.step_time());
     diagnosis.findings = findings_of(*diagnosis.run);
-  } else if (seconds && has_job) {
-    diagnosis.measured_seconds = seconds->positive(1e6);
-  } else {
-    for (const std::string& file : arguments.files) read_text_file(file);
-    throw InputError("no file is a trace of PyTorch's profiler; give one, or a job and its measured --step-seconds");
   }
   if (arguments.has("--output")) {
-    time_job(load_draft(arguments), diagnosis);
+    time_job(draft, diagnosis);
   } else if (has_job) {
-    compare_with_job(load_draft(arguments), diagnosis);
+    compare_with_job(draft, diagnosis);
   }
   return diagnosis;
 }
@@ -224,12 +227,12 @@ void diagnose(const Arguments& arguments) {
   }
   if (output) write_file(*output, to_json(diagnosis.timed->file, 2) + "\n");
   if (arguments.json) {
-    print_json(diagnosis_json(diagnosis));
+    give_json(arguments, diagnosis_json(diagnosis));
   } else {
     print_diagnosis(diagnosis);
     if (output) print_timed_job(*diagnosis.timed, *output);
   }
-  print_warnings(diagnosis.notes);
+  give_warnings(arguments, diagnosis.notes);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cli/commands.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/cluster.hpp"
@@ -67,16 +68,16 @@ void explain(const Arguments& arguments) {
   const std::int64_t parameters = parameter_count(job);
   const Value document = to_value(job);
   if (arguments.json) {
-    print_json(Value::Object{{"job", document},
-                             {"parameters", parameters},
-                             {"assumptions", notes.assumptions},
-                             {"warnings", notes.warnings}});
+    give_json(arguments, Value::Object{{"job", document},
+                                       {"parameters", parameters},
+                                       {"assumptions", notes.assumptions},
+                                       {"warnings", notes.warnings}});
   } else {
     print_summary(job, parameters);
     print_keys(document, draft);
     print_assumptions(notes);
   }
-  print_warnings(notes);
+  give_warnings(arguments, notes);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cli/commands.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/cluster.hpp"
@@ -226,10 +227,10 @@ void show_plan(const Arguments& arguments) {
   add_plan_notes(plan, notes);
   check_plan(plan, job.env.cuda_device_max_connections.value_or(default_queue_count));
   if (arguments.json) {
-    print_json(Value::Object{{"collectives", calls_json(plan)},
-                             {"layouts", layouts_json(plan)},
-                             {"sent_bytes", sent_json(plan)},
-                             {"warnings", notes.warnings}});
+    give_json(arguments, Value::Object{{"collectives", calls_json(plan)},
+                                       {"layouts", layouts_json(plan)},
+                                       {"sent_bytes", sent_json(plan)},
+                                       {"warnings", notes.warnings}});
   } else {
     print_line(fmt::format("{} on {} GPUs of {}: the plan has no race and no deadlock.", name_of(job.optimizer.kind),
                            job.cluster.gpus, cluster.name()));
@@ -240,7 +241,7 @@ void show_plan(const Arguments& arguments) {
     print_memory(plan, cluster);
     print_assumptions(notes);
   }
-  print_warnings(notes);
+  give_warnings(arguments, notes);
 }
 
 }  // namespace

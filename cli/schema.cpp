@@ -1,6 +1,7 @@
 #include "sim/job/schema.hpp"
 
 #include "cli/commands.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/job/errors.hpp"
@@ -32,7 +33,7 @@ void schema(const Arguments& arguments) {
   document["properties"]["$schema"] = Value::Object{{"type", "string"}};
   document["title"] = "stepcast " + kind + " file";
   document["$schema"] = "https://json-schema.org/draft/2020-12/schema";
-  print_json(document);
+  give_json(arguments, document);
 }
 
 }  // namespace

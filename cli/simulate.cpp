@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "cli/commands.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
@@ -47,13 +48,13 @@ std::optional<double> read_tokens(const Arguments& arguments, const Job& job) {
   return Setting{"the token count", parse_scalar(*text), {"--tokens"}}.positive(1e18);
 }
 
-std::vector<BatchStep> simulate_ramp(const Job& job, const Cluster& cluster, Notes& notes) {
+std::vector<BatchStep> simulate_ramp(const Job& job, const Cluster& cluster, Notes& notes, Listener* listener) {
   constexpr int most_batches = 256;
   const std::vector<std::int64_t> batches = ramp_batches(job, most_batches);
   if (std::ssize(batches) == most_batches) {
     notes.assumptions.push_back(fmt::format("{} evenly spread batch sizes stand for the whole ramp-up", most_batches));
   }
-  Progress progress("Simulating the ramp-up");
+  Progress progress("Simulating the ramp-up", listener);
   std::vector<BatchStep> ramp;
   Job smaller = job;
   smaller.batch.rampup.reset();
@@ -173,7 +174,7 @@ void simulate(const Arguments& arguments) {
   report.step = simulator.predict(plan);
   report.memory = peak_memory(plan, cluster);
   report.throughput = throughput_of(job, cluster.gpu(), report.step.seconds);
-  report.ramp = simulate_ramp(job, cluster, notes);
+  report.ramp = simulate_ramp(job, cluster, notes, arguments.listener);
   if (report.tokens) {
     report.training_hours = training_seconds(job, report.ramp, report.step.seconds, *report.tokens) / seconds_per_hour;
   }
@@ -183,7 +184,7 @@ void simulate(const Arguments& arguments) {
   if (html) write_file(*html, html_page(html_report(report, job, cluster, notes), timeline));
 
   if (arguments.json) {
-    print_json(report_json(report, job, notes));
+    give_json(arguments, report_json(report, job, notes));
   } else {
     print_report(report, job, cluster);
     if (draws) print_line("\n" + text_timeline(timeline, terminal_columns()));
@@ -191,7 +192,7 @@ void simulate(const Arguments& arguments) {
     if (html) print_line(fmt::format("\nWrote {}, which any browser opens.", *html));
     if (trace) print_line(fmt::format("\nWrote {}, which ui.perfetto.dev opens.", *trace));
   }
-  print_warnings(notes);
+  give_warnings(arguments, notes);
 }
 
 }  // namespace

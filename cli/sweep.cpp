@@ -6,12 +6,14 @@
 
 #include "cli/commands.hpp"
 #include "cli/common/flags.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/plot.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/common/step_report.hpp"
+#include "cli/tune_options.hpp"
 #include "sim/job/files.hpp"
 #include "sim/job/quoting.hpp"
 #include "sim/job/text.hpp"
@@ -87,7 +89,7 @@ Value row_json(const Sweep& sweep, const SweepRow& row) {
   return json;
 }
 
-void print_as_json(const Sweep& sweep) {
+Value sweep_json(const Sweep& sweep) {
   Value::List rows;
   for (const SweepRow& row : sweep.rows) rows.push_back(row_json(sweep, row));
   Value::List crossovers;
@@ -97,10 +99,10 @@ void print_as_json(const Sweep& sweep) {
                                           {"to_row", crossover.to_row},
                                           {"sparse_wins", crossover.sparse_wins}});
   }
-  print_json(Value::Object{{"rows", rows},
-                           {"best_row", sweep.best_row ? Value(*sweep.best_row) : Value()},
-                           {"current", sweep.current ? row_json(sweep, *sweep.current) : Value()},
-                           {"crossovers", crossovers}});
+  return Value::Object{{"rows", rows},
+                       {"best_row", sweep.best_row ? Value(*sweep.best_row) : Value()},
+                       {"current", sweep.current ? row_json(sweep, *sweep.current) : Value()},
+                       {"crossovers", crossovers}};
 }
 
 void print_as_csv(const Sweep& sweep) {
@@ -187,10 +189,9 @@ Notes common_warnings(const Sweep& sweep) {
 }
 
 Sweep simulate_all(const Arguments& arguments) {
-  std::vector<KeyValues> keys;
-  for (const std::string& text : values_of(arguments, "--over")) keys.push_back(parse_key_values(text, {"--over"}));
+  const std::vector<KeyValues> keys = read_ranges(arguments);
   const JobDraft draft = load_draft(arguments);
-  Progress progress("Simulating");
+  Progress progress("Simulating", arguments.listener);
   return run_sweep(draft, keys, thread_count(arguments),
                    [&](std::int64_t done, std::int64_t total) { progress.update(done, total); });
 }
@@ -201,7 +202,7 @@ void sweep(const Arguments& arguments) {
   const Sweep result = simulate_all(arguments);
   if (svg) write_file(*svg, plot_as_svg(plot_of(result)));
   if (arguments.json) {
-    print_as_json(result);
+    give_json(arguments, sweep_json(result));
   } else if (arguments.has("--csv")) {
     print_as_csv(result);
   } else {
@@ -210,7 +211,7 @@ void sweep(const Arguments& arguments) {
     for (const std::string& line : plot_as_text(plot_of(result))) print_line(line);
     print_conclusions(result);
   }
-  print_warnings(common_warnings(result));
+  give_warnings(arguments, common_warnings(result));
 }
 
 }  // namespace

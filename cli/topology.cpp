@@ -5,6 +5,7 @@
 #include "cli/commands.hpp"
 #include "cli/common/cluster_input.hpp"
 #include "cli/common/json_values.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/cluster.hpp"
@@ -47,7 +48,7 @@ void list_presets(const Arguments& arguments) {
   if (arguments.json) {
     Value result = counts_of(TopologyFacts{});
     result["presets"] = std::move(presets);
-    print_json(result);
+    give_json(arguments, result);
     return;
   }
   print_line(lines);
@@ -93,7 +94,7 @@ void topology(const Arguments& arguments) {
     if (arguments.has("--dot")) result["dot"] = draw_dot(*spec);
     result["assumptions"] = notes.assumptions;
     result["warnings"] = notes.warnings;
-    print_json(result);
+    give_json(arguments, result);
   } else if (arguments.has("--dot")) {
     print_line(trim(draw_dot(*spec)));
   } else {
@@ -103,7 +104,7 @@ void topology(const Arguments& arguments) {
     print_assumptions(notes);
     if (output) print_line(fmt::format("\nWrote {}; use it with --cluster {}", *output, shell_word(*output)));
   }
-  print_warnings(notes);
+  give_warnings(arguments, notes);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "cli/commands.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
@@ -43,7 +44,8 @@ void tune(const Arguments& arguments) {
   require_valid(loaded.job, loaded.draft, cluster.gpus_per_node());
 
   std::optional<Progress> progress;
-  const Interruption interruption;
+  std::optional<Interruption> interruption;
+  if (arguments.listener == nullptr) interruption.emplace();  // A calling program keeps its own signals.
   TuneOptions options = tune_options(arguments, loaded);
   options.proceed = [&progress, in_time = options.proceed](std::int64_t simulated) {
     if (progress) progress->update(simulated);
@@ -53,7 +55,7 @@ void tune(const Arguments& arguments) {
   const Outlook outlook = tuner.outlook();
   if (!arguments.json) print_outlook(outlook, tuner.space());
   std::fflush(stdout);
-  progress.emplace("Simulating candidates");
+  progress.emplace("Simulating candidates", arguments.listener);
   Tuning tuning;
   try {
     tuning = tuner.tune();
@@ -61,23 +63,23 @@ void tune(const Arguments& arguments) {
     progress.reset();
     // An assumed sequence length or batch is often the reason.
     if (arguments.json) {
-      print_json(shortfall_json(outlook, failure, loaded));
+      give_json(arguments, shortfall_json(outlook, failure, loaded));
     } else {
       print_assumptions(loaded.notes);
     }
-    print_warnings(loaded.notes);
+    give_warnings(arguments, loaded.notes);
     throw;
   }
   progress.reset();
 
   add_tuning_warnings(tuning, cluster, loaded.notes);
   if (arguments.json) {
-    print_json(tuning_json(outlook, tuning, tuner.space(), loaded));
+    give_json(arguments, tuning_json(outlook, tuning, tuner.space(), loaded));
   } else {
     print_tuning(tuning, tuner.space(), loaded);
     print_assumptions(loaded.notes);
   }
-  print_warnings(loaded.notes);
+  give_warnings(arguments, loaded.notes);
   write_recommendation(arguments, tuning, loaded);
 }
 

@@ -10,6 +10,7 @@
 #include "cli/common/print.hpp"
 #include "cli/common/step_report.hpp"
 #include "sim/formats/framework_change.hpp"
+#include "sim/formats/topology_inputs.hpp"
 #include "sim/job/files.hpp"
 #include "sim/job/text.hpp"
 #include "sim/job/units.hpp"
@@ -37,8 +38,7 @@ SpaceRequest read_space(const Arguments& arguments, const LoadedJob& loaded) {
   }
   for (const std::string& key : listed_words(arguments, "--freeze"))
     request.frozen.push_back(known_key(key, {"--freeze"}));
-  for (const std::string& text : values_of(arguments, "--over"))
-    request.ranges.push_back(parse_key_values(text, {"--over"}));
+  request.ranges = read_ranges(arguments);
   request.can_set = [&loaded](const std::string& key) {
     return framework_reads(loaded.draft.framework, loaded.job, key);
   };
@@ -78,6 +78,16 @@ std::vector<Flag> tune_flags() {
        {.name = "--threads", .value_name = "N", .help = "Threads; one for each core by default"},
        {.name = "--measure", .value_name = "N", .help = "Runs the N best predictions, and recommends the fastest"},
        {.name = "--rehearse", .help = "With --measure: runs rank 0 alone, with stand-ins for the collectives"}});
+}
+
+std::vector<KeyValues> read_ranges(const Arguments& arguments) {
+  std::vector<KeyValues> ranges;
+  for (const std::string& text : values_of(arguments, "--over")) {
+    const KeyValues& range = ranges.emplace_back(parse_key_values(text, {"--over"}));
+    if (range.key != "cluster.topology") continue;
+    for (const Value& value : range.values) enter_cluster_files({range.key, value, {"--over"}}, arguments.ledger);
+  }
+  return ranges;
 }
 
 TuneOptions tune_options(const Arguments& arguments, const LoadedJob& loaded) {

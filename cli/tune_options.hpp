@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cli/common/load.hpp"
+#include "tuner/key_values.hpp"
 #include "tuner/tuner.hpp"
 
 namespace stepcast::cli {
@@ -10,6 +11,8 @@ namespace stepcast::cli {
 // What `tune` reads and writes, whether or not it measures.
 
 std::vector<Flag> tune_flags();
+/// What --over says, for `sweep` too.
+std::vector<KeyValues> read_ranges(const Arguments& arguments);
 /// Its `proceed` keeps to the time budget, counted from now. `loaded` must outlive it.
 TuneOptions tune_options(const Arguments& arguments, const LoadedJob& loaded);
 /// The planner's warnings about the user's settings, and any new ones about the recommended settings.

@@ -3,7 +3,10 @@
 #include <utility>
 
 #include "sim/formats/framework_change.hpp"
+#include "sim/formats/topology_inputs.hpp"
 #include "sim/job/document.hpp"
+#include "sim/job/files.hpp"
+#include "sim/job/resolve.hpp"
 #include "sim/job/text.hpp"
 
 namespace stepcast::viewer {
@@ -12,10 +15,11 @@ namespace {
 /// What an error names as the place of an edited value.
 const std::string edit_source = "what if";
 
-JobDraft with_edits(JobDraft draft, const Session::Edits& edits) {
+JobDraft with_edits(JobDraft draft, const Session::Edits& edits, const FileLedger& ledger) {
   for (const auto& [key, text] : edits) {
     draft.merge(draft_of({key, text.empty() ? Value() : parse_yaml(text, edit_source), {edit_source}}));
   }
+  if (const Setting* topology = draft.find("cluster.topology")) enter_cluster_files(*topology, ledger);
   return draft;
 }
 
@@ -80,7 +84,8 @@ void Session::simulate_edits(std::string changed_key) {
     SharedDocument edited =
         edits.empty()
             ? baseline
-            : simulate_document(baseline->title, with_edits(baseline->simulated->draft, edits), services_.advise);
+            : simulate_document(baseline->title, with_edits(baseline->simulated->draft, edits, services_.ledger),
+                                services_.advise);
     return [this, baseline, edited] {
       if (baseline == baseline_) current_ = edited;
     };
@@ -100,6 +105,16 @@ void Session::revert(const std::string& key) {
 void Session::set_edits(Edits edits) {
   edits_ = std::move(edits);
   simulate_edits("");
+}
+
+void Session::save_job(const std::string& path) {
+  const Simulated& simulated = *current_->simulated;
+  try {
+    services_.ledger.require_unused(path, "Save job");
+    write_file(path, to_json(job_file_of(simulated.draft, simulated.job), 2) + "\n");
+  } catch (const std::exception& error) {
+    problem_ = {"", error.what()};
+  }
 }
 
 void Session::keep_as_baseline() {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "sim/job/file_ledger.hpp"
 #include "viewer/document.hpp"
 #include "viewer/worker.hpp"
 
@@ -23,6 +24,7 @@ struct Services {
   std::function<Opened(const std::vector<std::string>& paths, const JobDraft& beneath)> open;
   Adviser advise;
   std::function<void()> wake = [] {};
+  FileLedger ledger;  ///< Knows what `open` has read.
 };
 
 /// A failure to show. What was open stays open.
@@ -49,6 +51,8 @@ class Session {
   void set_edits(Edits edits);
 
   void keep_as_baseline();
+  /// Writes the current job, but never over a file that was opened.
+  void save_job(const std::string& path);
 
   /// Takes up finished work.
   void update() { worker_.collect(); }
@@ -61,7 +65,6 @@ class Session {
   const SharedDocument& reference() const { return reference_; }
   const Edits& edits() const { return edits_; }
   const std::optional<Problem>& problem() const { return problem_; }
-  void report(std::string message) { problem_ = {"", std::move(message)}; }
   void dismiss_problem() { problem_.reset(); }
 
  private:

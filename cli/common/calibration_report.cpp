@@ -8,6 +8,7 @@
 #include "cli/common/cluster_input.hpp"
 #include "cli/common/json_values.hpp"
 #include "cli/common/launch_flags.hpp"
+#include "cli/common/listener.hpp"
 #include "cli/common/print.hpp"
 #include "sim/cluster/calibration.hpp"
 #include "sim/cluster/cluster_file.hpp"
@@ -149,14 +150,14 @@ void finish_calibration(CalibrationReport report, const Arguments& arguments, co
   if (arguments.json) {
     Value json = report_json(report, notes);
     if (report.measured_device) json["measured"] = to_cluster_file(report.result.spec).at("measured");
-    print_json(json);
+    give_json(arguments, json);
   } else {
     if (report.measured_device) print_device(*report.result.spec.gpu.calibration);
     if (!report.sweeps.empty()) print_report(report);
     print_assumptions(notes);
     if (writes) print_line(fmt::format("\nWrote {}; use it with --cluster {}", *output, shell_word(*output)));
   }
-  print_warnings(notes);
+  give_warnings(arguments, notes);
   if (output && !writes) throw CheckFailure("no sweep was fitted, so " + *output + " was not written");
 }
 

@@ -11,12 +11,12 @@
 namespace stepcast::cli {
 namespace {
 
-void add_input(const std::string& name, ClusterInput& input) {
-  if (std::error_code error; is_preset(name) || !std::filesystem::exists(name, error)) {
-    input.spec = load_cluster_spec(name);
+void add_input(const std::string& name, const FileLedger& ledger, ClusterInput& input) {
+  if (std::error_code error; is_preset(name) || !(ledger.holds_text(name) || std::filesystem::exists(name, error))) {
+    input.spec = load_cluster_spec(name, ledger);
     return;
   }
-  const std::string text = read_text_file(name);
+  const std::string text = ledger.read_text(name);
   if (auto facts = read_topology_file(text, name)) {
     if (!input.facts) input.facts.emplace();
     input.facts->merge(std::move(*facts), name);
@@ -27,7 +27,7 @@ void add_input(const std::string& name, ClusterInput& input) {
     throw InputError(
         {name, 1}, "this is no cluster file, NCCL topology XML, output of `nvidia-smi topo -m` or Slurm topology.conf");
   }
-  input.spec = read_cluster_spec(parse_document(text, name), name);
+  input.spec = read_cluster_spec(parse_document(text, name), name, ledger);
 }
 
 /// The job's overrides of a preset are accepted under their own names too.
@@ -44,8 +44,8 @@ Setting cluster_setting(const std::string& assignment) {
 
 ClusterInput load_cluster_input(const Arguments& arguments) {
   ClusterInput input;
-  for (const std::string& name : arguments.files) add_input(name, input);
-  if (arguments.cluster) add_input(*arguments.cluster, input);
+  for (const std::string& name : arguments.files) add_input(name, arguments.ledger, input);
+  if (arguments.cluster) add_input(*arguments.cluster, arguments.ledger, input);
   if (input.facts) input.spec = cluster_from_facts(*input.facts, input.spec, input.notes);
   std::vector<Setting> settings;
   settings.reserve(arguments.sets.size());

@@ -6,7 +6,7 @@
 namespace stepcast::cli {
 
 JobDraft load_draft(const Arguments& arguments) {
-  JobDraft draft = read_job_inputs(arguments.files, arguments.sets, arguments.cluster);
+  JobDraft draft = read_job_inputs(arguments.files, arguments.sets, arguments.cluster, arguments.ledger);
   if (arguments.gpus) draft.set("cluster.gpus", parse_scalar(*arguments.gpus), {"--gpus"});
   return draft;
 }

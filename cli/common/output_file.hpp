@@ -7,8 +7,8 @@
 
 namespace stepcast::cli {
 
-/// The path that a flag names for writing, if it is given. Call it before any long work: a path that cannot be
-/// written, or that is one of the input files, is an InputError.
+/// The path that a flag names for writing, if it is given. Call it before reading any input: a path that cannot be
+/// written is an InputError at once, and one that is also an input as soon as that is read.
 std::optional<std::string> output_path(const Arguments& arguments, const std::string& flag);
 
 }  // namespace stepcast::cli

@@ -76,6 +76,15 @@ void print_command_help(const Command& command) {
                   command.name, path, command.program, command.needs));
 }
 
+/// The shell may have sent standard output to a file. An output that asks to go there too is no accident.
+void enter_standard_output(const Arguments& arguments) {
+  const std::vector<std::string> itself{"/dev/stdout"};
+  for (const auto& [flag, values] : arguments.flags) {
+    if (values == itself) return;
+  }
+  arguments.ledger.add_output(itself.front(), "standard output");
+}
+
 void dispatch(const Program& program, std::vector<std::string> words) {
   if (words.size() == 2 && words[0] == "help") words = {words[1], "--help"};
   const std::string name = words.front();
@@ -89,7 +98,9 @@ void dispatch(const Program& program, std::vector<std::string> words) {
     for (const HandedCommand& handed : program.handed) {
       if (arguments && handed.name == name && handed.when(*arguments)) hand_over(handed, words);
     }
-    return arguments ? command.run(*arguments) : print_command_help(command);
+    if (!arguments) return print_command_help(command);
+    enter_standard_output(*arguments);
+    return command.run(*arguments);
   }
   for (const HandedCommand& command : program.handed) {
     names.push_back(command.name);
@@ -100,13 +111,16 @@ void dispatch(const Program& program, std::vector<std::string> words) {
                                nearest ? "did you mean " + *nearest + "?" : "start with one of " + join(names, ", ")));
 }
 
-int fail(int status, std::string_view message) {
-  std::fflush(stdout);
-  std::fprintf(stderr, "error: %s\n", printable(message).c_str());
-  return status;
-}
-
 }  // namespace
+
+Failure failure_of(const std::exception& error) {
+  const std::string message = printable(error.what());
+  if (dynamic_cast<const CheckFailure*>(&error) != nullptr) return {1, message};
+  if (dynamic_cast<const InputError*>(&error) != nullptr) return {2, message};
+  if (dynamic_cast<const MachineError*>(&error) != nullptr) return {3, message};
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return {3, "this machine ran out of memory"};
+  return {3, "unexpected failure: " + message};
+}
 
 int run_program(const Program& program, int argc, char** argv) {
   try {
@@ -117,16 +131,11 @@ int run_program(const Program& program, int argc, char** argv) {
     dispatch(program, {argv + 1, argv + argc});
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw MachineError("writing standard output failed");
     return 0;
-  } catch (const CheckFailure& failure) {
-    return fail(1, failure.what());
-  } catch (const InputError& error) {
-    return fail(2, error.what());
-  } catch (const MachineError& error) {
-    return fail(3, error.what());
-  } catch (const std::bad_alloc&) {
-    return fail(3, "this machine ran out of memory");
   } catch (const std::exception& error) {
-    return fail(3, fmt::format("unexpected failure: {}", error.what()));
+    const Failure failure = failure_of(error);
+    std::fflush(stdout);
+    std::fprintf(stderr, "error: %s\n", failure.message.c_str());
+    return failure.status;
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <string>
 #include <vector>
@@ -26,8 +27,14 @@ struct Program {
   std::vector<HandedCommand> handed;
 };
 
-/// Parses the command line, runs the command, prints any error and returns the exit status: 0 done, 1 CheckFailure,
-/// 2 InputError or a bad command line, 3 MachineError or anything unforeseen.
+struct Failure {
+  int status = 0;  ///< 1 CheckFailure, 2 InputError or a bad command line, 3 MachineError or anything unforeseen.
+  std::string message;
+};
+
+Failure failure_of(const std::exception& error);
+
+/// Parses the command line, runs the command, prints any error and returns the exit status.
 int run_program(const Program& program, int argc, char** argv);
 
 }  // namespace stepcast::cli

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "cli/common/listener.hpp"
 #include "sim/job/text.hpp"
 #include "sim/job/units.hpp"
 
@@ -18,14 +19,18 @@ constexpr const char* clear_line = "\r\x1b[K";
 
 }  // namespace
 
-Progress::Progress(std::string label)
-    : label_(std::move(label)), on_terminal_(isatty(STDERR_FILENO) == 1), next_draw_(Clock::now() + first_delay) {}
+Progress::Progress(std::string label, Listener* listener)
+    : label_(std::move(label)),
+      listener_(listener),
+      on_terminal_(isatty(STDERR_FILENO) == 1),
+      next_draw_(Clock::now() + first_delay) {}
 
 Progress::~Progress() {
   if (shown_) std::fputs(clear_line, stderr);
 }
 
 void Progress::update(std::int64_t done, std::int64_t total) {
+  if (listener_ != nullptr) return listener_->take_progress(label_, done, total);
   if (!on_terminal_) return;
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || Clock::now() < next_draw_) return;

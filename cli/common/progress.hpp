@@ -7,11 +7,13 @@
 
 namespace stepcast::cli {
 
+class Listener;
+
 /// One line on standard error that redraws itself and vanishes at the end. Shown only on a terminal, and only once
-/// the work has taken long enough to wonder about.
+/// the work has taken long enough to wonder about. A listener hears of it instead.
 class Progress {
  public:
-  explicit Progress(std::string label);
+  explicit Progress(std::string label, Listener* listener = nullptr);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -21,6 +23,7 @@ class Progress {
 
  private:
   std::string label_;
+  Listener* listener_;
   bool on_terminal_;
   bool shown_ = false;
   std::chrono::steady_clock::time_point next_draw_;

@@ -69,18 +69,24 @@ Value call_json(const TracedCall& call, const Timeline& timeline) {
 
 }  // namespace
 
-std::vector<RankTrace> take_traces(std::vector<std::string>& files) {
-  std::vector<RankTrace> traces;
-  std::erase_if(files, [&](const std::string& file) {
-    const std::vector<std::string> paths = trace_files_at(file);
-    for (const std::string& path : paths) {
-      Progress progress("Reading " + path);
-      auto read =
-          read_profiler_trace(path, [&](std::int64_t done, std::int64_t total) { progress.update(done, total); });
-      std::ranges::move(read, std::back_inserter(traces));
-    }
-    return !paths.empty();
+std::vector<std::string> take_trace_files(Arguments& arguments) {
+  std::vector<std::string> paths;
+  std::erase_if(arguments.files, [&](const std::string& file) {
+    const std::vector<std::string> found = trace_files_at(file);
+    paths.insert(paths.end(), found.begin(), found.end());
+    return !found.empty();
   });
+  for (const std::string& path : paths) arguments.ledger.add_input(path);
+  return paths;
+}
+
+std::vector<RankTrace> read_traces(const std::vector<std::string>& paths, const Arguments& arguments) {
+  std::vector<RankTrace> traces;
+  for (const std::string& path : paths) {
+    Progress progress("Reading " + path, arguments.listener);
+    auto read = read_profiler_trace(path, [&](std::int64_t done, std::int64_t total) { progress.update(done, total); });
+    std::ranges::move(read, std::back_inserter(traces));
+  }
   return traces;
 }
 

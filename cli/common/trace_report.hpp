@@ -3,13 +3,15 @@
 #include <string>
 #include <vector>
 
+#include "cli/command.hpp"
 #include "sim/formats/traced_run.hpp"
 #include "sim/job/value.hpp"
 
 namespace stepcast::cli {
 
-/// Reads the traces among a command line's files, with progress, and leaves the other files in `files`.
-std::vector<RankTrace> take_traces(std::vector<std::string>& files);
+/// The traces that the command line's files name, which it takes out of `arguments.files`. Reading them is long work.
+std::vector<std::string> take_trace_files(Arguments& arguments);
+std::vector<RankTrace> read_traces(const std::vector<std::string>& paths, const Arguments& arguments);
 
 /// What the traces show by themselves, as sentences.
 std::vector<std::string> findings_of(const TracedRun& run);

@@ -5,7 +5,6 @@
 
 #include "cli/common/flags.hpp"
 #include "cli/common/launch_flags.hpp"
-#include "cli/common/output_file.hpp"
 
 namespace stepcast::cli {
 namespace {
@@ -14,35 +13,17 @@ constexpr std::int64_t default_steps = 10;
 constexpr int most_local_ranks = 1024;
 constexpr double longest_timeout_seconds = 1e7;
 
-std::filesystem::path place_of(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return path.empty() ? path : std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
-}
-
-void refuse_overwriting(const Arguments& arguments, const char* output_flag, const std::filesystem::path& output,
-                        std::initializer_list<const char*> other_flags) {
-  for (const char* other : other_flags) {
-    if (place_of(output).empty() || place_of(output) != place_of(arguments.value(other).value_or(""))) continue;
-    throw InputError({output_flag}, output.string() + " is also " + other + ", and would be lost; name another file");
+/// Only a checkpoint may replace the one that it continues. The outputs are not tried here: under mpirun only rank 0
+/// writes, so another rank may lack the folder.
+void enter_files(const Arguments& arguments) {
+  for (const char* flag : {"--weights", "--gradients", "--resume"}) {
+    if (const auto path = arguments.value(flag)) arguments.ledger.add_input(*path, flag);
   }
-}
-
-/// Only a checkpoint may replace the one that it continues.
-void refuse_losing_files(const Arguments& arguments) {
-  refuse_overwriting(arguments, "--save", arguments.value("--save").value_or(""), {"--weights", "--gradients"});
-  refuse_losing_tensor_files(arguments, arguments.value("--trace").value_or(""));
-  for (const char* output : {"--save", "--trace"}) {
-    // Under mpirun only rank 0 writes, so another rank may lack the folder.
-    if (std::error_code ignored; std::filesystem::exists(arguments.value(output).value_or(""), ignored))
-      output_path(arguments, output);
-  }
+  if (const auto path = arguments.value("--save")) arguments.ledger.add_output(*path, "--save", "--resume");
+  if (const auto path = arguments.value("--trace")) arguments.ledger.add_output(*path, "--trace");
 }
 
 }  // namespace
-
-void refuse_losing_tensor_files(const Arguments& arguments, const std::filesystem::path& trace) {
-  refuse_overwriting(arguments, "--trace", trace, {"--weights", "--gradients", "--resume", "--save"});
-}
 
 LaunchFlags read_launch_flags(const Arguments& arguments) {
   LaunchFlags flags;
@@ -80,7 +61,7 @@ executor::RunOptions read_run_options(const Arguments& arguments) {
   if (arguments.has("--weights") && arguments.has("--resume")) {
     throw InputError("--weights and --resume both give the first weights; leave one out");
   }
-  refuse_losing_files(arguments);
+  enter_files(arguments);
 
   constexpr int most = std::numeric_limits<int>::max();
   return {.steps = integer("--steps", 0, most, default_steps),

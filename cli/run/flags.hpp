@@ -21,9 +21,6 @@ LaunchFlags read_launch_flags(const Arguments& arguments);
 std::vector<Flag> run_flags();
 executor::RunOptions read_run_options(const Arguments& arguments);
 
-/// Throws an InputError if a timeline written to `trace` would replace one of the tensor files.
-void refuse_losing_tensor_files(const Arguments& arguments, const std::filesystem::path& trace);
-
 /// The words that give another process the same arguments.
 std::vector<std::string> words_of(const std::string& command, const Arguments& arguments);
 

@@ -14,6 +14,7 @@
 #include "cli/run/flags.hpp"
 #include "cli/run/rank_process.hpp"
 #include "executor/run/local_job.hpp"
+#include "sim/formats/trace_events.hpp"
 #include "sim/job/text.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
@@ -37,6 +38,22 @@ std::filesystem::path predicted_beside(const std::filesystem::path& measured) {
   return std::filesystem::path(measured).replace_extension(".predicted" + measured.extension().string());
 }
 
+/// Where the measured timeline goes. A name that the user did not choose replaces only an earlier timeline.
+std::filesystem::path enter_timelines(const Arguments& arguments) {
+  const std::optional<std::string> chosen = output_path(arguments, "--trace");
+  std::filesystem::path measured = chosen.value_or("validate.json");
+  const auto enter = [&](const std::filesystem::path& path, const char* role, bool is_chosen) {
+    arguments.ledger.add_output(path, role);
+    if (std::error_code ignored; is_chosen || !std::filesystem::is_regular_file(path, ignored) || is_trace_file(path))
+      return;
+    throw InputError(
+        {path}, "this is no earlier timeline, and would be lost under the new one; name another file with --trace");
+  };
+  enter(measured, "--trace", chosen.has_value());
+  enter(predicted_beside(measured), "the predicted timeline beside --trace", false);
+  return measured;
+}
+
 /// The flags that `validate` shares with `run`, but for the trace.
 executor::RunOptions read_training(const Arguments& arguments) {
   executor::RunOptions training = read_run_options(arguments);
@@ -57,14 +74,12 @@ Request read_request(const Arguments& arguments, int ranks, bool writer) {
                               .training = read_training(arguments),
                               .budget_seconds = number("--time-budget", default_budget_seconds)},
                   .tolerance = number("--tolerance", default_tolerance_percent) / 100,
-                  .trace = output_path(arguments, "--trace").value_or("validate.json")};
+                  .trace = enter_timelines(arguments)};
   if (arguments.has("--candidates")) {
     request.candidates = static_cast<int>(setting_of(arguments, "--candidates")->integer(1, 100));
   }
   if (request.options.rehearses && ranks > 1)
     throw InputError("--rehearse runs one rank; leave out --ranks and mpirun");
-  refuse_losing_tensor_files(arguments, request.trace);
-  refuse_losing_tensor_files(arguments, predicted_beside(request.trace));
   const LoadedJob loaded = load_job(arguments, {.gpus = request.options.rehearses});
   executor::LocalJob& local = request.local =
       executor::plan_locally(loaded.draft, request.options.rehearses ? loaded.job.cluster.gpus : ranks, ranks);

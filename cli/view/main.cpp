@@ -30,18 +30,19 @@ std::string title_of_files(const std::vector<std::string>& paths) {
 Opened open_inputs(Arguments arguments, JobDraft beneath) {
   Opened opened;
   std::vector<std::string> trace_paths = arguments.files;
-  if (std::vector<RankTrace> traces = take_traces(arguments.files); !traces.empty()) {
+  const std::vector<std::string> traces = take_trace_files(arguments);
+  const bool has_job = !arguments.files.empty() || !arguments.sets.empty();
+  if (has_job) beneath.merge(load_draft(arguments));
+  if (!traces.empty()) {
     std::erase_if(trace_paths, [&](const std::string& path) { return std::ranges::count(arguments.files, path) > 0; });
     Notes notes;
-    TracedRun run = traced_run(std::move(traces), std::nullopt, notes);
+    TracedRun run = traced_run(read_traces(traces, arguments), std::nullopt, notes);
     std::vector<std::string> findings = findings_of(run);
     findings.insert(findings.end(), notes.warnings.begin(), notes.warnings.end());
     findings.insert(findings.end(), notes.assumptions.begin(), notes.assumptions.end());
     opened.trace = trace_document(title_of_files(trace_paths), std::move(run.timeline), std::move(findings));
   }
-  if (arguments.files.empty() && arguments.sets.empty()) return opened;
-  beneath.merge(load_draft(arguments));
-  opened.job = simulate_document(title_of_files(arguments.files), std::move(beneath), add_step_warnings);
+  if (has_job) opened.job = simulate_document(title_of_files(arguments.files), std::move(beneath), add_step_warnings);
   return opened;
 }
 
@@ -92,16 +93,20 @@ void run_window(Window& window, Session& session, App& app) {
 
 void view(const Arguments& arguments) {
   const auto screenshot = output_path(arguments, "--screenshot");
+  const FileLedger& ledger = arguments.ledger;
   const Opened opened = open_inputs(arguments, {});
-  const Opened other =
-      arguments.has("--compare") ? open_inputs({.files = arguments.flags.at("--compare")}, {}) : Opened{};
+  const Opened other = arguments.has("--compare")
+                           ? open_inputs({.files = arguments.flags.at("--compare"), .ledger = ledger}, {})
+                           : Opened{};
 
   // The window outlives the session, whose thread wakes it.
   Window window(1440, 860);
-  Session session({.open = [](const std::vector<std::string>& paths,
-                              const JobDraft& beneath) { return open_inputs({.files = paths}, beneath); },
-                   .advise = add_step_warnings,
-                   .wake = Window::wake});
+  Session session(
+      {.open = [ledger](const std::vector<std::string>& paths,
+                        const JobDraft& beneath) { return open_inputs({.files = paths, .ledger = ledger}, beneath); },
+       .advise = add_step_warnings,
+       .wake = Window::wake,
+       .ledger = ledger});
   session.show(opened);
   if (other.job || other.trace) session.set_reference(other.job ? other.job : other.trace);
   App app(session, first_tab(arguments, session), Window::wake);

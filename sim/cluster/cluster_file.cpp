@@ -9,7 +9,6 @@
 #include "sim/cluster/cluster_keys.hpp"
 #include "sim/cluster/presets.hpp"
 #include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/text.hpp"
 
 namespace stepcast {
@@ -43,17 +42,18 @@ std::string unknown_cluster(const std::string& name) {
                      nearest ? "did you mean " + *nearest + "?" : "the presets are " + join(presets, ", "));
 }
 
-std::optional<Layer> open_layer(const std::string& name, const std::filesystem::path& folder) {
+std::optional<Layer> open_layer(const std::string& name, const std::filesystem::path& folder,
+                                const FileLedger& ledger) {
   if (const EmbeddedFile* preset = find_preset(name)) return Layer{{"", parse_json(preset->text, name), {name}}, true};
   const std::string path = (folder / name).string();
   if (std::error_code error; !std::filesystem::exists(path, error)) {
-    return find_preset(lower_case(name)) ? open_layer(lower_case(name), folder) : std::nullopt;
+    return find_preset(lower_case(name)) ? open_layer(lower_case(name), folder, ledger) : std::nullopt;
   }
-  return Layer{{"", parse_document(read_text_file(path), path), {path}}};
+  return Layer{{"", parse_document(ledger.read_text(path), path), {path}}};
 }
 
 /// `top` and all that it extends, the base first.
-std::vector<Layer> chain_of(Layer top) {
+std::vector<Layer> chain_of(Layer top, const FileLedger& ledger) {
   std::vector<Layer> chain{std::move(top)};
   for (;;) {
     const Setting& file = chain.back().file;
@@ -66,7 +66,7 @@ std::vector<Layer> chain_of(Layer top) {
     const auto base = member_of(file, "extends");
     if (!base) break;
     if (chain.size() == max_extensions) throw InputError(base->origin, "the files extend each other in a circle");
-    auto layer = open_layer(base->text(), std::filesystem::path(file.origin.source).parent_path());
+    auto layer = open_layer(base->text(), std::filesystem::path(file.origin.source).parent_path(), ledger);
     if (!layer) throw InputError(base->origin, unknown_cluster(base->text()));
     chain.push_back(std::move(*layer));
   }
@@ -103,8 +103,8 @@ NcclConstants constants_of(const std::vector<Layer>& chain, const Value& fitted)
 
 Value shipped_constants() { return parse_json(fitted_nccl_constants(), "fitted constants"); }
 
-ClusterSpec spec_of(Layer top, const Value& fitted) {
-  std::vector<Layer> chain = chain_of(std::move(top));
+ClusterSpec spec_of(Layer top, const Value& fitted, const FileLedger& ledger) {
+  std::vector<Layer> chain = chain_of(std::move(top), ledger);
   ClusterSpec spec;
   for (Layer& layer : chain) {
     const std::string& source = layer.file.origin.source;
@@ -147,7 +147,7 @@ std::vector<std::string> preset_names() {
 bool is_preset(std::string_view name) { return find_preset(name) != nullptr; }
 
 std::string base_of_preset(const std::string& name) {
-  const auto base = is_preset(name) ? member_of(open_layer(name, {})->file, "extends") : std::nullopt;
+  const auto base = is_preset(name) ? member_of(open_layer(name, {}, {})->file, "extends") : std::nullopt;
   return base ? base->text() : "";
 }
 
@@ -159,18 +159,20 @@ bool is_cluster_file(const Value& document) {
   return find_in_any_case(document, "extends") || (has_section("gpu") && has_section("node"));
 }
 
-ClusterSpec load_cluster_spec(const std::string& topology) { return load_cluster_spec(topology, shipped_constants()); }
-
-ClusterSpec load_cluster_spec(const std::string& topology, const Value& fitted) {
-  if (topology.empty()) throw InputError("no cluster is named; add --cluster NAME, and see `stepcast topology`");
-  if (topology.starts_with('{')) return spec_of({{"", parse_json(topology, "cluster"), {"cluster"}}}, fitted);
-  auto layer = open_layer(topology, {});
-  if (!layer) throw InputError(unknown_cluster(topology));
-  return spec_of(std::move(*layer), fitted);
+ClusterSpec load_cluster_spec(const std::string& topology, const FileLedger& ledger) {
+  return load_cluster_spec(topology, shipped_constants(), ledger);
 }
 
-ClusterSpec read_cluster_spec(const Value& document, const std::string& source) {
-  return spec_of({{"", document, {source}}}, shipped_constants());
+ClusterSpec load_cluster_spec(const std::string& topology, const Value& fitted, const FileLedger& ledger) {
+  if (topology.empty()) throw InputError("no cluster is named; add --cluster NAME, and see `stepcast topology`");
+  if (topology.starts_with('{')) return spec_of({{"", parse_json(topology, "cluster"), {"cluster"}}}, fitted, ledger);
+  auto layer = open_layer(topology, {}, ledger);
+  if (!layer) throw InputError(unknown_cluster(topology));
+  return spec_of(std::move(*layer), fitted, ledger);
+}
+
+ClusterSpec read_cluster_spec(const Value& document, const std::string& source, const FileLedger& ledger) {
+  return spec_of({{"", document, {source}}}, shipped_constants(), ledger);
 }
 
 Value to_cluster_file(const ClusterSpec& spec) { return write_all_keys(spec); }

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "sim/cluster/cluster_spec.hpp"
+#include "sim/job/file_ledger.hpp"
 #include "sim/job/setting.hpp"
 
 namespace stepcast {
@@ -17,12 +18,12 @@ std::string base_of_preset(const std::string& name);
 bool is_cluster_file(const Value& document);
 
 /// The preset of that name, or else the cluster file at that path, or the text of one in JSON. Throws InputError.
-ClusterSpec load_cluster_spec(const std::string& topology);
+ClusterSpec load_cluster_spec(const std::string& topology, const FileLedger& ledger = {});
 /// With `fitted` in place of topologies/fitted/nccl.json.
-ClusterSpec load_cluster_spec(const std::string& topology, const Value& fitted);
+ClusterSpec load_cluster_spec(const std::string& topology, const Value& fitted, const FileLedger& ledger = {});
 
 /// A cluster file's content. `source` is its path, beside which `extends` is looked for.
-ClusterSpec read_cluster_spec(const Value& document, const std::string& source);
+ClusterSpec read_cluster_spec(const Value& document, const std::string& source, const FileLedger& ledger = {});
 
 /// A cluster file that needs no other.
 Value to_cluster_file(const ClusterSpec& spec);

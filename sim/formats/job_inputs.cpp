@@ -11,7 +11,6 @@
 #include "sim/formats/topology_inputs.hpp"
 #include "sim/job/decoding.hpp"
 #include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/keys.hpp"
 
 namespace stepcast {
@@ -42,10 +41,11 @@ JobDraft read_document(const Value& document, const std::string& path) {
 
 class Inputs {
  public:
-  explicit Inputs(std::vector<std::string> assignments) : assignments_(std::move(assignments)) {}
+  Inputs(std::vector<std::string> assignments, const FileLedger& ledger)
+      : assignments_(std::move(assignments)), ledger_(ledger) {}
 
   void add_file(const std::string& path) {
-    const std::string text = without_paste_marks(read_text_file(path));
+    const std::string text = without_paste_marks(ledger_.read_text(path));
     if (is_launch_script(text)) return add_script(text, path);
     if (auto facts = text.size() <= largest_topology_file ? read_topology_file(text, path) : std::nullopt) {
       return (topology_ ? *topology_ : topology_.emplace()).merge(std::move(*facts), path);
@@ -70,7 +70,8 @@ class Inputs {
     for (JobDraft& draft : drafts_) whole.merge(std::move(draft));
     if (cluster) whole.set("cluster.topology", *cluster, {"--cluster"});
     for (const std::string& assignment : assignments_) whole.merge(draft_of(parse_assignment(assignment)));
-    apply_topology_files(std::move(topology_), whole);
+    apply_topology_files(std::move(topology_), whole, ledger_);
+    if (const Setting* topology = whole.find("cluster.topology")) enter_cluster_files(*topology, ledger_);
     return whole;
   }
 
@@ -84,7 +85,7 @@ class Inputs {
       const bool whole_section = is_job_section(name) && assignment[equals + 1] == '{';
       if (!whole_section) variables[name] = assignment.substr(equals + 1);
     }
-    ScriptJob script = read_megatron_script(text, path, variables);
+    ScriptJob script = read_megatron_script(text, path, variables, ledger_);
     for (const auto& [name, value] : variables) {
       if (script.variables.contains(name)) script_variables_.insert(name);
     }
@@ -92,6 +93,7 @@ class Inputs {
   }
 
   std::vector<std::string> assignments_;
+  const FileLedger& ledger_;
   std::vector<JobDraft> drafts_;
   std::set<std::string> script_variables_;
   std::optional<TopologyFacts> topology_;
@@ -109,12 +111,12 @@ bool is_bare_assignment(const std::string& word) {
 }  // namespace
 
 JobDraft read_job_inputs(std::span<const std::string> paths, std::span<const std::string> assignments,
-                         const std::optional<std::string>& cluster) {
+                         const std::optional<std::string>& cluster, const FileLedger& ledger) {
   std::vector<std::string> files;
   std::vector<std::string> all_assignments;
   for (const std::string& word : paths) (is_bare_assignment(word) ? all_assignments : files).push_back(word);
   all_assignments.insert(all_assignments.end(), assignments.begin(), assignments.end());
-  Inputs inputs(std::move(all_assignments));
+  Inputs inputs(std::move(all_assignments), ledger);
   for (const std::string& path : files) inputs.add_file(path);
   return std::move(inputs).merged(cluster);
 }

@@ -209,13 +209,14 @@ bool is_launch_script(std::string_view text) {
 }
 
 ScriptJob read_megatron_script(std::string_view text, const std::string& source,
-                               const std::map<std::string, std::string>& variables) {
+                               const std::map<std::string, std::string>& variables, const FileLedger& ledger) {
   LaunchSettings settings(source);
   add_flags(settings, sbatch_options(text.substr(0, shell::max_script_bytes), source), "sbatch ");
   shell::Findings findings = shell::read_script(text, source,
                                                 {.flags = {telltale_flags.begin(), telltale_flags.end()},
                                                  .presets = slurm_variables(settings),
-                                                 .pinned = variables});
+                                                 .pinned = variables,
+                                                 .ledger = ledger});
   const shell::Call call = chosen_call(findings, source, settings.draft().notes);
 
   // The training program's name parts the launcher's options from Megatron's own.

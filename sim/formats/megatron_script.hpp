@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "sim/job/draft.hpp"
+#include "sim/job/file_ledger.hpp"
 
 namespace stepcast {
 
@@ -20,6 +21,6 @@ struct ScriptJob {
 /// The job that a Megatron-LM launch script would start. The script is read, never run. `variables` keep the given
 /// values, whatever it assigns.
 ScriptJob read_megatron_script(std::string_view text, const std::string& source,
-                               const std::map<std::string, std::string>& variables = {});
+                               const std::map<std::string, std::string>& variables = {}, const FileLedger& ledger = {});
 
 }  // namespace stepcast

@@ -3,8 +3,10 @@
 #include <doctest/doctest.h>
 
 #include "sim/engine/simulator.hpp"
+#include "sim/job/files.hpp"
 #include "sim/job/options.hpp"
 #include "tests/support/jobs.hpp"
+#include "tests/support/paths.hpp"
 
 namespace stepcast::viewer {
 namespace {
@@ -22,7 +24,8 @@ Opened open_texts(const std::vector<std::string>& texts, JobDraft draft) {
 }
 
 struct OpenSession {
-  Session session{{.open = open_texts}};
+  FileLedger ledger;
+  Session session{{.open = open_texts, .ledger = ledger}};
 
   OpenSession() { open(lamb_job); }
   void open(std::string_view text) {
@@ -46,6 +49,24 @@ TEST_CASE_FIXTURE(OpenSession, "the last of quick edits is shown, with the simul
   session.revert("optimizer.dwu_num_blocks");
   session.wait();
   CHECK(session.current() == session.baseline());
+}
+
+TEST_CASE_FIXTURE(OpenSession, "a job is saved again and again, but not over a file that was read") {
+  const testing::ScratchFolder folder;
+  const std::string text = R"({"extends": "dgx-h100"})";
+  const std::string opened = folder.write("opened.json", text);
+  const std::string cluster = folder.write("cluster.json", text);
+  ledger.add_input(opened);
+  edit("cluster.topology", cluster);
+  for (const std::string& path : {opened, cluster}) {
+    session.save_job(path);
+    CHECK(session.problem());
+    CHECK(read_text_file(path) == text);
+    session.dismiss_problem();
+  }
+  for (int round = 0; round < 2; ++round) session.save_job(folder.path() / "new.json");
+  CHECK(!session.problem());
+  CHECK(std::filesystem::exists(folder.path() / "new.json"));
 }
 
 TEST_CASE_FIXTURE(OpenSession, "an invalid value says why at its key, and the picture stays") {

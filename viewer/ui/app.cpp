@@ -6,10 +6,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/resolve.hpp"
 #include "sim/job/units.hpp"
 #include "viewer/ui/details.hpp"
 #include "viewer/ui/widgets.hpp"
@@ -46,15 +43,6 @@ void follow_text(const std::string& words, std::uint32_t rgb, float gap_ems) {
 std::string App::title() const {
   const SharedDocument& current = session_.current();
   return current ? fmt::format("{}: {} - stepcast", current->title, format_seconds(current->step_seconds)) : "stepcast";
-}
-
-void App::save_job(const std::string& path) {
-  const Simulated& simulated = *session_.current()->simulated;
-  try {
-    write_file(path, to_json(job_file_of(simulated.draft, simulated.job), 2) + "\n");
-  } catch (const std::exception& error) {
-    session_.report(error.what());
-  }
 }
 
 void App::draw_summary() const {
@@ -97,7 +85,7 @@ void App::draw_toolbar() {
     if (current->simulated) {
       ImGui::SameLine();
       if (ImGui::Button("Save job...") || control_key(GLFW_KEY_S))
-        dialog_.ask("Save", true, [this](const std::string& path) { save_job(path); });
+        dialog_.ask("Save", true, [this](const std::string& path) { session_.save_job(path); });
     }
     draw_summary();
   }

@@ -39,7 +39,6 @@ class App {
   void draw_tabs();
   void draw_timeline_tab();
   void draw_compare_tab();
-  void save_job(const std::string& path);
 
   Session& session_;
   std::optional<Tab> wanted_tab_;

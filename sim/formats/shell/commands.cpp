@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "sim/formats/shell/reader.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/text.hpp"
 
 namespace stepcast::shell {
@@ -109,7 +108,7 @@ Truth Reader::source_file(const std::string& name) {
   for (const fs::path& path : {folder / name, fs::path(name)}) {
     std::error_code ignored;
     if (!ours || !fs::is_regular_file(path, ignored)) continue;
-    const Truth status = follow_text(read_text_file(path), path.lexically_normal());
+    const Truth status = follow_text(question_.ledger.read_text(path), path.lexically_normal());
     if (flow_ == Flow::leave_function) flow_ = Flow::onward;
     return status;
   }

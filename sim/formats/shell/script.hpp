@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sim/job/errors.hpp"
+#include "sim/job/file_ledger.hpp"
 
 namespace stepcast::shell {
 
@@ -30,6 +31,7 @@ struct Question {
   std::vector<std::string> flags;              ///< Calls with one of these arguments are wanted.
   std::map<std::string, std::string> presets;  ///< Variables at the start.
   std::map<std::string, std::string> pinned;   ///< Variables that keep their value, whatever the script assigns.
+  FileLedger ledger;                           ///< Reads the sourced files.
 };
 
 struct Findings {

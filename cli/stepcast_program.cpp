@@ -1,0 +1,42 @@
+#include "cli/stepcast_program.hpp"
+
+#include "cli/commands.hpp"
+
+namespace stepcast::cli {
+
+Program stepcast_program() {
+  const std::string run_needs = "build the target stepcast-run";
+  return {
+      .name = "stepcast",
+      .summary = "stepcast predicts a distributed training step, tunes its optimizer, and runs the winner.",
+      .examples = R"(stepcast explain  config.json
+                     stepcast simulate config.json --cluster dgx-a100 --gpus 64 --set optimizer.kind=lamb --trace step.json
+                     stepcast tune     config.json --cluster dgx-a100 --gpus 64 --set optimizer.kind=lamb -o best.json
+                     mpirun -n 64 stepcast run best.json --backend cuda)",
+      .commands =
+          {
+              explain_command(),
+              collective_command(),
+              topology_command(),
+              calibrate_command(),
+              diagnose_command(),
+              plan_command(),
+              simulate_command(),
+              tune_command(),
+              sweep_command(),
+              schema_command(),
+          },
+      .handed = {{"view", "Opens the desktop viewer on jobs or traces", "stepcast-view",
+                  "build with Dear ImGui and GLFW (libimgui-dev libglfw3-dev libgl-dev libstb-dev). `simulate --html` "
+                  "needs no viewer"},
+                 {"run", "Executes the job on GPUs or CPUs", "stepcast-run", run_needs},
+                 {"validate", "Holds predictions against measured steps, and the weights against a reference",
+                  "stepcast-run", run_needs},
+                 {"calibrate", "", "stepcast-run", run_needs,
+                  [](const Arguments& given) { return !given.has("--nccl-tests"); }},
+                 {"tune", "", "stepcast-run", run_needs,
+                  [](const Arguments& given) { return given.has("--measure"); }}},
+  };
+}
+
+}  // namespace stepcast::cli
