@@ -39,9 +39,8 @@ SpaceRequest read_space(const Arguments& arguments, const LoadedJob& loaded) {
   for (const std::string& key : listed_words(arguments, "--freeze"))
     request.frozen.push_back(known_key(key, {"--freeze"}));
   request.ranges = read_ranges(arguments);
-  request.can_set = [&loaded](const std::string& key) {
-    return framework_reads(loaded.draft.framework, loaded.job, key);
-  };
+  request.can_set = [&loaded](const std::string& key) { return framework_reads(loaded.draft, loaded.job, key); };
+  request.rules = framework_rules(loaded.draft, loaded.job);
   return request;
 }
 

@@ -28,7 +28,7 @@ std::string change_in(double before, double after) {
 bool changes_shards(const Tuning& tuning) { return std::ranges::any_of(tuning.advice, &Advice::changes_shards); }
 
 FrameworkChange pasteable(const Tuning& tuning, const LoadedJob& loaded) {
-  return framework_change(loaded.draft.framework, loaded.job, tuning.recommended.job);
+  return framework_change(loaded.draft, loaded.job, tuning.recommended.job);
 }
 
 void print_comparison(const Tuning& tuning) {

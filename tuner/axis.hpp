@@ -27,6 +27,7 @@ struct Axis {
   std::function<bool(const Job&)> is_read;
   /// What the user's value amounts to, where that is a 0 that stands for a default.
   Value in_force;
+  std::string replaces;  ///< A rival key, which is unset once this one changes.
 };
 
 /// The settings of the job's optimizer, and of NCCL, that leave the arithmetic alone.
@@ -40,6 +41,8 @@ std::vector<Axis> layout_axes(const Job& job, const Cluster& cluster);
 std::vector<Value> bucket_caps_mb(const Job& job);
 /// The same for Megatron-core's `bucket_size`, in elements.
 std::vector<Value> bucket_sizes(const Job& job);
+/// The elements in a bucket where `num_buckets` is set.
+std::int64_t counted_bucket_size(const Job& job);
 
 /// The divisors of `number` that `keep` accepts, ascending.
 std::vector<Value> divisors_of(std::int64_t number, const std::function<bool(std::int64_t)>& keep);

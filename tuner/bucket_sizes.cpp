@@ -63,6 +63,10 @@ std::vector<Value> bucket_caps_mb(const Job& job) {
   return useful(caps, cap_for(sizes.total, most_buckets), cap_for(per_layer ? 4 * sizes.layer : sizes.total, 1));
 }
 
+std::int64_t counted_bucket_size(const Job& job) {
+  return std::max<std::int64_t>(1, sizes_of(job, 1).total / job.optimizer.megatron.num_buckets);
+}
+
 std::vector<Value> bucket_sizes(const Job& job) {
   const Sizes sizes = sizes_of(job, 1);
   std::set<std::int64_t> elements{std::max<std::int64_t>(1, sizes.total)};

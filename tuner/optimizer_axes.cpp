@@ -4,6 +4,7 @@
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/sparse.hpp"
+#include "sim/job/units.hpp"
 #include "sim/plan/replicas.hpp"
 #include "tuner/axis.hpp"
 
@@ -82,6 +83,7 @@ std::vector<Axis> apex_adam_axes(const Job& job, const Cluster& cluster) {
 
 std::vector<Axis> megatron_axes(const Job& job, const Cluster& cluster) {
   const int per_node = replicas_per_node(job, cluster);
+  const MegatronOptions& options = job.optimizer.megatron;
   const auto leaves_whole_nodes = [&](std::int64_t copies) {
     return suits_nodes(job.replica_count() / copies, per_node);
   };
@@ -90,7 +92,10 @@ std::vector<Axis> megatron_axes(const Job& job, const Cluster& cluster) {
        .values = bucket_sizes(job),
        .changes_shards = true,
        .is_read = [](const Job& at) { return at.optimizer.megatron.overlap_grad_reduce; },
-       .in_force = job.optimizer.megatron.bucket_size == 0 ? default_megatron_bucket_size(job) : Value()},
+       .in_force = options.num_buckets > 0    ? counted_bucket_size(job)
+                   : options.bucket_size == 0 ? default_megatron_bucket_size(job)
+                                              : Value(),
+       .replaces = "optimizer.num_buckets"},
       {.key = "optimizer.overlap_grad_reduce", .values = off_on(), .changes_shards = true},
       {.key = "optimizer.overlap_param_gather", .values = off_on()},
       {.key = "optimizer.align_param_gather",
@@ -105,6 +110,17 @@ std::vector<Axis> megatron_axes(const Job& job, const Cluster& cluster) {
   };
 }
 
+std::vector<Axis> ddp_axes(const Job& job) {
+  Axis cap{.key = "optimizer.bucket_cap_mb",
+           .values = bucket_caps_mb(job),
+           .is_read = [](const Job& at) { return at.optimizer.adam.overlap_grad_sync; },
+           .replaces = "optimizer.num_buckets"};
+  if (job.optimizer.megatron.num_buckets > 0) {
+    cap.in_force = ceil_div(counted_bucket_size(job) * bytes_of(job.optimizer.adam.grad_sync_dtype), mebibyte);
+  }
+  return {std::move(cap), {.key = "optimizer.overlap_grad_sync", .values = off_on()}};
+}
+
 std::vector<Axis> axes_of_kind(const Job& job, const Cluster& cluster) {
   switch (job.optimizer.kind) {
     case lamb: return lamb_axes(job, cluster);
@@ -112,11 +128,7 @@ std::vector<Axis> axes_of_kind(const Job& job, const Cluster& cluster) {
     case adam_2022:
     case nemo_adam: return apex_adam_axes(job, cluster);
     case megatron: return megatron_axes(job, cluster);
-    case ddp:
-      return {{.key = "optimizer.bucket_cap_mb",
-               .values = bucket_caps_mb(job),
-               .is_read = [](const Job& at) { return at.optimizer.adam.overlap_grad_sync; }},
-              {.key = "optimizer.overlap_grad_sync", .values = off_on()}};
+    case ddp: return ddp_axes(job);
     case fsdp:
       return {{.key = "optimizer.sharding_strategy", .values = {"full", "grad", "hybrid"}, .changes_shards = true}};
     case sparse: return {{.key = "optimizer.balance", .values = off_on()}};

@@ -77,7 +77,8 @@ void switch_off_what_the_layout_excludes(Parallel& split) {
 
 }  // namespace
 
-Space::Space(const Job& job, const Cluster& cluster, const SpaceRequest& request) : job_(job), cluster_(cluster) {
+Space::Space(const Job& job, const Cluster& cluster, const SpaceRequest& request)
+    : job_(job), cluster_(cluster), rules_(request.rules) {
   std::vector<Axis> axes = requested_axes(job, cluster, request);
   for (const KeyValues& range : request.ranges) {
     require_tunable(job, range.key);
@@ -90,9 +91,42 @@ Space::Space(const Job& job, const Cluster& cluster, const SpaceRequest& request
     return std::ranges::find(request.frozen, axis.key) != request.frozen.end() ||
            (request.keeps_shards && axis.changes_shards);
   });
+  const std::vector<Axis> offered = axes;
+  for (Axis& axis : axes) {
+    const bool ranged = std::ranges::find(request.ranges, axis.key, &KeyValues::key) != request.ranges.end();
+    std::erase_if(axis.values, [&](const Value& value) {
+      const FrameworkRules::Restriction* objection = objection_to(axis, value, offered);
+      if (objection && ranged) {
+        throw InputError({"--over"},
+                         fmt::format("{} cannot be {}: {}", axis.key, value_text(value), objection->reason));
+      }
+      return objection != nullptr;
+    });
+  }
   for (const Axis& axis : axes) {
     if (can_be_read(job, axis, axes)) add_axis(axis);
   }
+}
+
+const FrameworkRules::Restriction* Space::objection_to(const Axis& axis, const Value& value,
+                                                       const std::vector<Axis>& axes) const {
+  if (rules_.restrictions.empty() || (!axis.in_force.is_null() && value == axis.in_force)) return nullptr;
+  Job alone = job_;
+  set_option(alone, axis.key, value);
+  Job job = alone;
+  make_implied_changes(job);
+  const FrameworkRules::Restriction* objection = rules_.broken_by(job);
+  if (objection == nullptr) return nullptr;
+  for (const Axis& other : axes) {
+    if (other.key == axis.key) continue;
+    for (const Value& other_value : other.values) {
+      job = alone;
+      set_option(job, other.key, other_value);
+      make_implied_changes(job);
+      if (is_valid(job, cluster_.gpus_per_node()) && !rules_.broken_by(job)) return nullptr;
+    }
+  }
+  return objection;
 }
 
 void Space::add_axis(Axis axis) {
@@ -104,7 +138,9 @@ void Space::add_axis(Axis axis) {
   std::vector<Setting> settings;
   settings.reserve(axis.values.size());
   for (const Value& value : axis.values) settings.push_back({axis.key, value, {"the tuner"}});
-  setters_.emplace_back([&field = find_job_key(axis.key)->field, settings](Job& job, int value) {
+  const JobKey* rival = find_job_key(axis.replaces);
+  setters_.emplace_back([&field = find_job_key(axis.key)->field, settings, rival](Job& job, int value) {
+    if (rival) rival->field.reset(job);
     if (settings[value].value.is_null()) {
       field.reset(job);
     } else {
@@ -131,13 +167,18 @@ Job Space::job_at(const Point& point) const {
   for (std::size_t axis = 0; axis < point.size(); ++axis) {
     if (point[axis] != own_point_[axis]) setters_[axis](job, point[axis]);
   }
+  make_implied_changes(job);
+  return job;
+}
+
+void Space::make_implied_changes(Job& job) const {
   switch_off_what_the_layout_excludes(job.parallel);
   // From ddp to sparse only the reduction changes.
   if (job.optimizer.kind != job_.optimizer.kind) job.optimizer.sparse.update = SparseUpdate::adam;
   if (needs_single_queue(job, cluster_.gpu()) && !needs_single_queue(job_, cluster_.gpu())) {
     job.env.cuda_device_max_connections = 1;
   }
-  return job;
+  if (rules_.follow_layout) rules_.follow_layout(job);
 }
 
 std::optional<Point> Space::settled(Point point) const {
@@ -151,7 +192,7 @@ std::optional<Point> Space::settled(Point point) const {
   if (reset) job = job_at(point);
   const bool loses_single_queue = job.env.cuda_device_max_connections != job_.env.cuda_device_max_connections &&
                                   job.env.cuda_device_max_connections != 1 && needs_single_queue(job, cluster_.gpu());
-  if (loses_single_queue || !is_valid(job, cluster_.gpus_per_node())) return std::nullopt;
+  if (loses_single_queue || !is_valid(job, cluster_.gpus_per_node()) || rules_.broken_by(job)) return std::nullopt;
   return point;
 }
 

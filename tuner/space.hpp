@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "sim/formats/framework_rules.hpp"
 #include "tuner/axis.hpp"
 #include "tuner/key_values.hpp"
 
@@ -20,6 +21,7 @@ struct SpaceRequest {
   std::vector<KeyValues> ranges;    ///< These replace a key's values, or add a key.
   /// Whether the user's framework has a way to set a key. Empty where it has one for all.
   std::function<bool(const std::string& key)> can_set;
+  FrameworkRules rules;  ///< What the user's framework allows.
 };
 
 /// For each axis, the index of a value.
@@ -28,7 +30,7 @@ using Point = std::vector<std::uint16_t>;
 /// The jobs that differ from the user's only along the axes. Each axis includes the user's own value.
 class Space {
  public:
-  /// A range for a key that cannot be tuned is an InputError.
+  /// A range for a key that cannot be tuned, or with a value that the framework forbids, is an InputError.
   Space(const Job& job, const Cluster& cluster, const SpaceRequest& request);
 
   const std::vector<Axis>& axes() const { return axes_; }
@@ -47,9 +49,14 @@ class Space {
 
  private:
   void add_axis(Axis axis);
+  void make_implied_changes(Job& job) const;
+  /// What forbids a value, under the user's settings and after any one change to them. Null where nothing does.
+  const FrameworkRules::Restriction* objection_to(const Axis& axis, const Value& value,
+                                                  const std::vector<Axis>& axes) const;
 
   Job job_;
   Cluster cluster_;
+  FrameworkRules rules_;
   std::vector<Axis> axes_;
   Point own_point_;
   std::vector<std::function<void(Job&, int value)>> setters_;

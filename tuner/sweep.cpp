@@ -113,7 +113,7 @@ Sweep run_sweep(const JobDraft& draft, std::vector<KeyValues> keys, int threads,
     SweepRow& row = sweep.rows[index];
     JobDraft changed = draft;
     for (std::size_t key = 0; key < sweep.keys.size(); ++key)
-      changed.set(sweep.keys[key].key, row.values[key], {"--over"});
+      changed.merge(draft_of({sweep.keys[key].key, row.values[key], {"--over"}}));
     const std::optional<Job> job = simulate_row(changed, row);
     row.is_current = job && own && std::ranges::all_of(sweep.keys, [&](const KeyValues& key) {
                        return get_option(*job, key.key) == get_option(*own, key.key);

@@ -22,7 +22,8 @@ std::vector<Value> thinned(const std::vector<Value>& values) {
 
 SpaceRequest space_of(const Simulated& own, bool with_layout) {
   return {.layout = with_layout,
-          .can_set = [&own](const std::string& key) { return framework_reads(own.draft.framework, own.job, key); }};
+          .can_set = [&own](const std::string& key) { return framework_reads(own.draft, own.job, key); },
+          .rules = framework_rules(own.draft, own.job)};
 }
 
 /// Wakes the window often enough to show progress, and not so often that drawing slows the work.

@@ -32,7 +32,7 @@ std::string typed(const Value& value) {
 
 std::string change_in_users_terms(const Document& before, const Document& after) {
   const Simulated& own = *before.simulated;
-  return join(lines_of(framework_change(own.draft.framework, own.job, after.simulated->job)), "\n");
+  return join(lines_of(framework_change(own.draft, own.job, after.simulated->job)), "\n");
 }
 
 Session::Session(Services services) : services_(std::move(services)), worker_(services_.wake) {}

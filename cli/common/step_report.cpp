@@ -139,7 +139,8 @@ void warn_of_single_queue(const Job& job, const Cluster& cluster, Notes& notes) 
                   "weight traffic is {} with it and {} without; the step takes {} and {}. Users have reported losing "
                   "all overlap to it{}, so unset it",
                   job.parallel.tp * job.parallel.cp == 1 ? "a job without tensor or context parallelism does not need"
-                                                         : "Blackwell GPUs do not need",
+                  : job.optimizer.kind == OptimizerKind::fsdp ? "Megatron refuses under FSDP"
+                                                              : "Blackwell GPUs do not need",
                   format_seconds(exposed_optimizer_traffic(prediction.breakdown)),
                   format_seconds(exposed_optimizer_traffic(without.breakdown)), format_seconds(prediction.seconds),
                   format_seconds(without.seconds), cost_of_no_overlap(job, cluster)));

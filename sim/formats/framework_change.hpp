@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/formats/framework_rules.hpp"
 #include "sim/job/draft.hpp"
 #include "sim/job/job.hpp"
 
@@ -18,12 +19,15 @@ struct FrameworkChange {
   std::vector<std::string> others;   ///< KEY=VALUE of job keys that the framework has no spelling for.
 };
 
-/// `framework` is the draft's. Where that is none, or lacks the job's optimizer, the optimizer's home is meant: Apex,
-/// NeMo, Megatron-LM or PyTorch.
-FrameworkChange framework_change(Framework framework, const Job& before, const Job& after);
+/// In the terms of the draft's launch file. Where there is none, or its framework lacks the job's optimizer, those of
+/// `training.release` or else of the optimizer's home are meant: Apex, NeMo, Megatron-LM or PyTorch.
+FrameworkChange framework_change(const JobDraft& draft, const Job& before, const Job& after);
 
 /// Whether the user can set this key in their framework, and it would be read. With a job file, any key that applies.
-bool framework_reads(Framework framework, const Job& job, std::string_view key);
+bool framework_reads(const JobDraft& draft, const Job& job, std::string_view key);
+
+/// What that framework allows of changes to `own`, the draft's job.
+FrameworkRules framework_rules(const JobDraft& draft, const Job& own);
 
 /// The change as text, with a heading for each part and its entries indented below. Empty where nothing changes.
 std::vector<std::string> lines_of(const FrameworkChange& change);

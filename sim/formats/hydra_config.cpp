@@ -184,6 +184,7 @@ std::vector<LaunchSettings::Entry> HydraConfig::resolved() const {
     if (path.starts_with("model.data.data_prefix")) continue;
     try {
       entry.setting.value = interpolator.resolve(setting.value, path, 0);
+      entry.computed = entry.setting.value != setting.value;
     } catch (const Unresolved& problem) {
       entry.why_unknown = problem.what();
     }

@@ -98,6 +98,16 @@ void LaunchSettings::warn_of_unread(const std::function<bool(const Entry&)>& mat
   if (!names.empty()) warn("", "these settings are not modelled, and may change time or memory: " + join(names, ", "));
 }
 
+JobDraft LaunchSettings::finish(Framework framework, std::string_view kept) && {
+  draft_.framework = framework;
+  for (const auto& [name, entry] : entries_) {
+    if (!is_listed(name, kept) || name.starts_with("model.data.")) continue;
+    const bool known = entry.why_unknown.empty() && entry.why_doubtful.empty();
+    draft_.launch.settings[name] = {known ? entry.setting.value : Value(), entry.computed || !known};
+  }
+  return std::move(draft_);
+}
+
 bool is_listed(std::string_view name, std::string_view list) {
   return std::ranges::any_of(split(list, ' '), [name](std::string_view pattern) {
     const bool open_start = pattern.starts_with('*');
@@ -114,6 +124,19 @@ void derive_gpus(LaunchSettings& settings, std::int64_t nodes, std::int64_t per_
   if (nodes * per_node == 0) return;
   settings.derive("cluster.gpus", nodes * per_node, name);
   if (nodes > 1 && per_node < usual_node) settings.derive("cluster.gpus_per_node", per_node, name);
+}
+
+void derive_vocabulary(LaunchSettings& settings, std::string_view type, std::string_view name) {
+  for (const auto& [types, size] : {std::pair{"gpt2bpetokenizer", 50257},
+                                    {"bertwordpiecelowercase", 30522},
+                                    {"bertwordpiececase", 28996},
+                                    {"llama2tokenizer", 32000},
+                                    {"llama3tokenizer", 128256}}) {
+    if (type == types) return settings.assume("model.vocab", size, fmt::format("the usual size for its {}", name));
+  }
+  settings.draft().ask_for(
+      "model.vocab", settings.origin_of(name),
+      "the vocabulary's size is in the tokenizer's files; name the model's config.json after this file");
 }
 
 void derive_dropout(LaunchSettings& settings, std::string_view name) {

@@ -21,6 +21,7 @@ class LaunchSettings {
     Setting setting;
     std::string why_unknown;   ///< Why its value cannot be known.
     std::string why_doubtful;  ///< Why it may not be there at all.
+    bool computed = false;     ///< From other settings.
     bool read = false;
   };
 
@@ -50,6 +51,8 @@ class LaunchSettings {
   void warn_of_unread(const std::function<bool(const Entry&)>& matters);
 
   JobDraft& draft() { return draft_; }
+  /// The finished draft, which remembers the settings listed in `kept` for the sake of advice.
+  JobDraft finish(Framework framework, std::string_view kept) &&;
 
  private:
   Entry* look_up(std::string_view name);
@@ -65,6 +68,10 @@ bool is_listed(std::string_view name, std::string_view list);
 
 /// Sets `cluster.gpus`, and `cluster.gpus_per_node` where the job leaves GPUs of its nodes idle.
 void derive_gpus(LaunchSettings& settings, std::int64_t nodes, std::int64_t per_node, std::string_view name);
+
+/// Sets `model.vocab` where the tokenizer's type, which the setting `name` gives, implies a size. Otherwise asks for
+/// it.
+void derive_vocabulary(LaunchSettings& settings, std::string_view type, std::string_view name);
 
 /// Sets `training.dropout` from the rate `name`, where that is given.
 void derive_dropout(LaunchSettings& settings, std::string_view name);

@@ -35,6 +35,8 @@ inline constexpr auto megatron_flags = [] {
       {"training.fp32_residual_connection", "--fp32-residual-connection", switches_on},
       {"training.fp8_params", "--fp8-param-gather", switches_on},
       {"optimizer.bucket_size", "--ddp-bucket-size", value, megatron},
+      {"optimizer.num_buckets", "--ddp-num-buckets", value, megatron},
+      {"optimizer.num_buckets", "--ddp-num-buckets", value, ddp},
       {"optimizer.overlap_grad_reduce", "--overlap-grad-reduce", switches_on, megatron},
       {"optimizer.overlap_param_gather", "--overlap-param-gather", switches_on, megatron},
       {"optimizer.delay_grad_reduce", "--no-align-grad-reduce", switches_off, megatron},

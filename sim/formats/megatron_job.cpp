@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "sim/formats/megatron_flags.hpp"
@@ -15,7 +16,6 @@ namespace {
 
 constexpr int default_vocab_multiple = 128;
 constexpr double default_weight_decay = 0.01;
-constexpr std::int64_t smallest_default_bucket = 40'000'000;
 
 /// Flags that change neither time nor memory, or that only qualify a feature with a flag of its own.
 constexpr std::string_view harmless =
@@ -34,6 +34,18 @@ constexpr std::string_view harmless =
     "--account-for-* --no-barrier-with-level-1-timing --tp-comm-overlap-cfg --adlr-* --mask-prob --short-seq-prob "
     "--nnodes --nproc-per-node --node-rank --master-* --rdzv-* --te-rng-tracker --cuda-graph-* --trust-remote-code "
     "--squared-relu --openai-gelu --DDP-impl";
+
+/// Flags that Megatron-LM 0.21 no longer takes.
+constexpr std::array retired_flags{"--use-custom-fsdp",
+                                   "--use-legacy-models",
+                                   "--checkpoint-activations",
+                                   "--deepspeed",
+                                   "--no-delay-grad-reduce",
+                                   "--delay-param-gather",
+                                   "--fp8-hybrid",
+                                   "--fp8-e4m3",
+                                   "--moe-use-legacy-grouped-gemm",
+                                   "--no-async-tensor-model-parallel-allreduce"};
 
 /// Variables that change time, and that a job has no key for.
 constexpr std::string_view unmodelled_variables =
@@ -70,6 +82,7 @@ class MegatronJob {
     read_hyperparameters();
     derive_dropout(in_, "--hidden-dropout");
     in_.warn_of_unread(matters);
+    read_release();
   }
 
  private:
@@ -142,16 +155,7 @@ class MegatronJob {
     const bool bert = in_.draft().find("model.causal") != nullptr;
     const std::string type =
         in_.word("--tokenizer-type", "model.vocab", bert ? "bertwordpiecelowercase" : "gpt2bpetokenizer");
-    for (const auto& [types, size] : {std::pair{"gpt2bpetokenizer", 50257},
-                                      {"bertwordpiecelowercase", 30522},
-                                      {"bertwordpiececase", 28996},
-                                      {"llama2tokenizer *sentencepiecetokenizer", 32000},
-                                      {"llama3tokenizer", 128256}}) {
-      if (is_listed(type, types)) return in_.assume("model.vocab", size, "the usual size for the script's tokenizer");
-    }
-    in_.draft().ask_for(
-        "model.vocab", in_.origin_of("--tokenizer-type"),
-        "the vocabulary's size is in the tokenizer's files; name the model's config.json after the script");
+    derive_vocabulary(in_, type, "--tokenizer-type");
   }
 
   void read_experts() {
@@ -159,10 +163,21 @@ class MegatronJob {
     in_.copy("--moe-router-topk", "model.topk");
     in_.copy("--moe-ffn-hidden-size", "model.ffn");
     const char* dispatcher = "--moe-token-dispatcher-type";
-    const std::string type = in_.word(dispatcher, "parallel.moe_dispatcher", "allgather");
-    in_.derive("parallel.moe_dispatcher", type == "allgather" ? "allgather" : "alltoall", dispatcher);
+    const std::string type = in_.word(dispatcher, "parallel.moe_dispatcher");
+    if (!type.empty())
+      in_.derive("parallel.moe_dispatcher", type == "allgather" ? "allgather" : "alltoall", dispatcher);
     if (type == "flex") in_.warn(dispatcher, "the flex dispatcher is modelled as alltoall");
-    in_.derive("parallel.grouped_gemm", in_.has("--moe-grouped-gemm", "parallel.grouped_gemm"), "--moe-grouped-gemm");
+    when("--moe-grouped-gemm", "parallel.grouped_gemm", true);
+    for (const char* flag : {"--no-moe-grouped-gemm", "--disable-moe-grouped-gemm"}) {
+      when(flag, "parallel.grouped_gemm", false);
+    }
+  }
+
+  void read_release() {
+    const auto* retired = std::ranges::find_if(retired_flags, [&](const char* flag) { return in_.has(flag, ""); });
+    if (retired == retired_flags.end()) return;
+    in_.assume("training.release", name_of(Release::megatron_lm_0_13),
+               fmt::format("the script has {}, which 0.21 refuses", *retired));
   }
 
   void read_precision() {
@@ -188,7 +203,7 @@ class MegatronJob {
     }
     const bool deepspeed = in_.has("--deepspeed", key);
     if (in_.word("--transformer-impl", key) != "local" && !in_.has("--use-legacy-models", key) && !deepspeed) {
-      return in_.assume(key, "te-2024", "the flags are read as Megatron-LM 0.13 reads them, on Transformer Engine");
+      return in_.assume(key, "te-2024", "the script runs on Transformer Engine");
     }
     in_.assume(key, deepspeed ? "megatron-deepspeed" : "megatron-2022", "the script does without Transformer Engine");
     const bool flash = in_.has("--use-flash-attn", "training.flash_attention") || in_.has("--use-flash-attn-v2", "");
@@ -221,7 +236,7 @@ class MegatronJob {
       in_.warn("--optimizer", fmt::format("--optimizer {} is modelled as Adam", name));
     }
     in_.derive(key, "ddp", "");
-    const bool distributed = when("--use-distributed-optimizer", key, "megatron");
+    bool distributed = when("--use-distributed-optimizer", key, "megatron");
     if (when("--use-torch-fsdp2", key, "fsdp")) {
       if (distributed)
         in_.reject("--use-torch-fsdp2", "--use-torch-fsdp2 excludes --use-distributed-optimizer; remove one");
@@ -230,7 +245,11 @@ class MegatronJob {
     }
     for (const char* flag : {"--use-custom-fsdp", "--use-megatron-fsdp"}) {
       if (!in_.has(flag, key)) continue;
-      const std::string sharded = in_.word("--data-parallel-sharding-strategy", key);
+      // The newer flag shards everything by default, and switches the distributed optimizer on.
+      const bool newer = flag == std::string_view("--use-megatron-fsdp");
+      const std::string sharded =
+          in_.word("--data-parallel-sharding-strategy", key, newer ? "optim_grads_params" : "no_shard");
+      if (sharded == "optim") distributed = when(flag, key, "megatron");
       if (!sharded.starts_with("optim_grads")) continue;
       in_.derive(key, "fsdp", flag);
       in_.derive("optimizer.sharding_strategy", sharded == "optim_grads" ? "grad" : "full", flag);
@@ -276,11 +295,17 @@ class MegatronJob {
     const std::string key =
         kind == OptimizerKind::megatron ? "optimizer.grad_reduce_in_fp32" : "optimizer.grad_sync_dtype";
     const bool narrow = in_.has("--grad-reduce-in-bf16", key) && type_ == DType::bf16;
-    const bool wide = (in_.has("--accumulate-allreduce-grads-in-fp32", key) || type_ == DType::bf16) && !narrow;
+    const bool wide_by_default = type_ == DType::bf16 && in_.word("--main-grads-dtype", key, "fp32") == "fp32";
+    const bool wide = (in_.has("--accumulate-allreduce-grads-in-fp32", key) || wide_by_default) && !narrow;
+    if (kind != OptimizerKind::fsdp && in_.has("--ddp-num-buckets", "") && in_.has("--ddp-bucket-size", "")) {
+      in_.reject("--ddp-num-buckets", "--ddp-num-buckets excludes --ddp-bucket-size; remove one");
+    }
     const char* cause = narrow ? "--grad-reduce-in-bf16" : "--bf16";
     if (kind == OptimizerKind::megatron) {
       in_.derive(key, wide, cause);
-      when("--no-delay-grad-reduce", "optimizer.delay_grad_reduce", false);
+      for (const char* flag : {"--no-delay-grad-reduce", "--disable-align-grad-reduce"}) {
+        when(flag, "optimizer.delay_grad_reduce", false);
+      }
       when("--delay-param-gather", "optimizer.align_param_gather", true);
       return;
     }
@@ -296,9 +321,9 @@ class MegatronJob {
     const bool overlaps = in_.has("--overlap-grad-reduce", "optimizer.overlap_grad_sync");
     in_.derive("optimizer.overlap_grad_sync", overlaps, "--overlap-grad-reduce");
     const Setting* size = in_.find("--ddp-bucket-size", "optimizer.bucket_cap_mb");
-    if (size && !overlaps)
-      in_.warn("--ddp-bucket-size", "--ddp-bucket-size has no effect without --overlap-grad-reduce");
-    const std::int64_t elements = size ? size->integer(1, std::int64_t{1} << 40) : smallest_default_bucket;
+    if (!size) return;
+    if (!overlaps) in_.warn("--ddp-bucket-size", "--ddp-bucket-size has no effect without --overlap-grad-reduce");
+    const std::int64_t elements = size->integer(1, std::int64_t{1} << 40);
     in_.derive("optimizer.bucket_cap_mb", static_cast<double>(elements * bytes_of(type)) / mebibyte,
                "--ddp-bucket-size");
   }
@@ -327,8 +352,7 @@ class MegatronJob {
 
 JobDraft draft_of_megatron_flags(LaunchSettings settings, std::string_view program) {
   MegatronJob(settings).read(program);
-  settings.draft().framework = Framework::megatron_lm;
-  return std::move(settings.draft());
+  return std::move(settings).finish(Framework::megatron_lm, "--*");
 }
 
 bool is_megatron_switch(std::string_view flag) {

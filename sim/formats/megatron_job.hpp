@@ -7,7 +7,7 @@
 
 namespace stepcast {
 
-/// What Megatron-LM 0.13 makes of its flags. `program` is the path of its pretrain_*.py, where that is known.
+/// What Megatron-LM makes of its flags. `program` is the path of its pretrain_*.py, where that is known.
 JobDraft draft_of_megatron_flags(LaunchSettings settings, std::string_view program);
 
 /// Whether a flag takes no value, for the common ones.

@@ -6,6 +6,7 @@
 
 #include "sim/formats/nemo_job.hpp"
 #include "sim/formats/nemo_keys.hpp"
+#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/text.hpp"
 
@@ -46,6 +47,8 @@ bool is_nemo_config(const Value& document) {
 void NemoReader::add_file(const Value& document, const std::string& source) {
   if (source_.empty()) source_ = source;
   const Origin origin{source, 1};
+  for_launcher_ =
+      for_launcher_ || is_whole_config(document.find("training")) || contains(to_json(document), "${training.");
   if (is_whole_config(document.find("training"))) {
     config_.add({"", document, origin});
     config_.remove("training");
@@ -89,7 +92,9 @@ bool NemoReader::take_override(std::string_view assignment) {
 JobDraft NemoReader::draft() const {
   LaunchSettings settings(source_);
   for (LaunchSettings::Entry& entry : config_.resolved()) settings.add(std::move(entry));
-  return draft_of_nemo_settings(std::move(settings));
+  JobDraft draft = draft_of_nemo_settings(std::move(settings));
+  if (for_launcher_) draft.launch.prefix = "training.";
+  return draft;
 }
 
 }  // namespace stepcast

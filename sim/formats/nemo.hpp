@@ -22,6 +22,7 @@ class NemoReader {
  private:
   HydraConfig config_;
   std::string source_;
+  bool for_launcher_ = false;  ///< NeMo's launcher holds the configuration under `training`, and ignores the rest.
 };
 
 }  // namespace stepcast

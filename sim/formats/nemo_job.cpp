@@ -12,8 +12,6 @@
 namespace stepcast {
 namespace {
 
-constexpr int gpt2_vocab = 50257;
-constexpr int sentencepiece_vocab = 32000;
 constexpr int default_vocab_multiple = 128;
 constexpr int default_chunk_size_mb = 125;
 
@@ -56,6 +54,7 @@ class NemoJob {
     read_machines();
     read_precision();
     read_software();
+    read_release();
     read_recompute();
     const OptimizerKind kind = read_optimizer_kind();
     for (const NemoKey& key : nemo_keys) {
@@ -106,11 +105,7 @@ class NemoJob {
     in_.derive("model.vocab_multiple", default_vocab_multiple, "");
     in_.copy("model.make_vocab_size_divisible_by", "model.vocab_multiple");
     if (in_.copy("model.override_vocab_size", "model.vocab") || in_.copy("model.vocab_size", "model.vocab")) return;
-    if (in_.word("model.tokenizer.type", "") == "gpt2bpetokenizer") {
-      in_.assume("model.vocab", gpt2_vocab, "the file gives no size, and this is the usual one for GPT2BPETokenizer");
-    } else {
-      in_.assume("model.vocab", sentencepiece_vocab, "the file gives no size, and this is a guess for its tokenizer");
-    }
+    derive_vocabulary(in_, in_.word("model.tokenizer.type", ""), "model.tokenizer.type");
   }
 
   void read_experts() {
@@ -160,13 +155,21 @@ class NemoJob {
     if (in_.flag("model.enable_cuda_graph", "training.cuda_graphs")) {
       in_.derive("training.cuda_graphs", true, "model.enable_cuda_graph");
     }
-    if (in_.flag("model.transformer_engine", "training.software", true)) {
-      in_.assume("training.software", "te-2024", "the file is read as NeMo 2.3 reads it, on Transformer Engine");
+    if (in_.flag("model.transformer_engine", "training.software")) {
+      in_.assume("training.software", "te-2024", "model.transformer_engine is on");
       return;
     }
-    in_.assume("training.software", "megatron-2022", "model.transformer_engine is off");
+    in_.assume("training.software", "megatron-2022", "model.transformer_engine is off, which is NeMo's default");
     in_.derive("training.flash_attention", in_.flag("model.use_flash_attention", "training.flash_attention"),
                "model.use_flash_attention");
+  }
+
+  /// A checkpoint's configuration says which release wrote it.
+  void read_release() {
+    const std::string version = in_.word("model.nemo_version", "");
+    if (is_listed(version, "1.* 2.0* 2.1.* 2.2* 2.3*")) {
+      in_.assume("training.release", name_of(Release::nemo_2_3), "the nearest to model.nemo_version");
+    }
   }
 
   void read_recompute() {
@@ -231,13 +234,13 @@ class NemoJob {
   void read_megatron_optimizer() {
     const std::string type = in_.word("model.optim.grad_sync_dtype", "optimizer.grad_reduce_in_fp32", "fp32");
     in_.derive("optimizer.grad_reduce_in_fp32", type == "fp32", "model.optim.grad_sync_dtype");
-    const auto fall_back = [&](const char* key, const char* older_path) {
-      if (in_.has(older_path, "") && !in_.draft().find(key)) in_.copy(older_path, key);
-    };
-    fall_back("optimizer.overlap_param_gather", "model.optim.overlap_param_gather");
-    fall_back("optimizer.align_param_gather", "model.optim.delay_param_gather");
+    for (const auto& [path, read_instead] : {std::pair{"model.optim.overlap_param_gather", "overlap_param_sync"},
+                                             {"model.optim.delay_param_gather", "align_param_gather"},
+                                             {"model.optim.delay_grad_reduce", "align_grad_reduce"}}) {
+      if (in_.find(path, "")) in_.warn(path, fmt::format("{} has no effect; NeMo reads {}", path, read_instead));
+    }
     if (!in_.draft().find("optimizer.average_in_collective")) {
-      in_.assume("optimizer.average_in_collective", true, "NeMo 2.3's default");
+      in_.assume("optimizer.average_in_collective", true, "NeMo's default");
     }
   }
 
@@ -252,6 +255,7 @@ class NemoJob {
   }
 
   void read_pipeline() {
+    for (const char* path : nemo_split_keys) in_.has(path, "");
     // Without a pipeline there are no sends for the setting to act on.
     if (degree("model.pipeline_model_parallel_size") == 1 && in_.find("model.pipeline_model_parallel_size", "")) {
       in_.draft().entries.erase("parallel.p2p_overlap");
@@ -301,8 +305,7 @@ class NemoJob {
 
 JobDraft draft_of_nemo_settings(LaunchSettings settings) {
   NemoJob(settings).read();
-  settings.draft().framework = Framework::nemo;
-  return std::move(settings.draft());
+  return std::move(settings).finish(Framework::nemo, "model.*");
 }
 
 }  // namespace stepcast

@@ -35,7 +35,7 @@ inline constexpr auto nemo_keys = std::to_array<NemoKey>({
     {"optimizer.overlap_grad_reduce", "model.optim.overlap_grad_sync", OptimizerKind::megatron},
     {"optimizer.overlap_param_gather", "model.optim.overlap_param_sync", OptimizerKind::megatron},
     {"optimizer.align_param_gather", "model.optim.align_param_gather", OptimizerKind::megatron},
-    {"optimizer.delay_grad_reduce", "model.optim.delay_grad_reduce", OptimizerKind::megatron},
+    {"optimizer.delay_grad_reduce", "model.optim.align_grad_reduce", OptimizerKind::megatron},
     {"optimizer.average_in_collective", "model.optim.average_in_collective", OptimizerKind::megatron},
     {"optimizer.num_distributed_optimizer_instances", "model.optim.num_distributed_optimizer_instances",
      OptimizerKind::megatron},
@@ -43,6 +43,10 @@ inline constexpr auto nemo_keys = std::to_array<NemoKey>({
     {"optimizer.sharding_strategy", "model.fsdp_sharding_strategy", OptimizerKind::fsdp},
     {"optimizer.grad_sync_dtype", "model.fsdp_grad_reduce_dtype", OptimizerKind::fsdp},
 });
+
+/// With both, the embedding and the loss each take a layer's place in the pipeline.
+inline constexpr std::array nemo_split_keys{"model.account_for_embedding_in_pipeline_split",
+                                            "model.account_for_loss_in_pipeline_split"};
 
 /// NeMo hands these from `model.optim` to Apex's constructor under their own names.
 inline constexpr std::array nemo_apex_options{"bucket_cap_mb",

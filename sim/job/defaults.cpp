@@ -30,9 +30,18 @@ std::string elements_and_bytes(std::int64_t elements, DType type) {
                      name_of(type));
 }
 
+std::string share_of_weights(const MegatronOptions& megatron) {
+  return fmt::format("1/{} of a stage's weights", megatron.num_buckets);
+}
+
+std::string_view release_name(const Job& job) {
+  return name_of(job.training.release.value_or(Release::megatron_lm_0_21));
+}
+
 std::string megatron_bucket(const Job& job) {
   const MegatronOptions& megatron = job.optimizer.megatron;
   if (!megatron.overlap_grad_reduce) return "unbounded, since overlap_grad_reduce is off";
+  if (megatron.num_buckets > 0) return share_of_weights(megatron);
   if (megatron.bucket_size == 0 && data_parallel_size(job) == 0) return "a default that depends on the GPU count";
   const std::int64_t elements = megatron.bucket_size > 0 ? megatron.bucket_size : default_megatron_bucket_size(job);
   return elements_and_bytes(elements, megatron.grad_reduce_in_fp32 ? DType::fp32 : job.training.model_type());
@@ -45,6 +54,8 @@ class Defaults {
   void fill() {
     fill_recorded_defaults(job_, draft_);
     fill_hardware_defaults(job_, draft_, notes_);
+    fill_release();
+    fill_experts();
     if (job_.model.is_transformer()) {
       fill_shape();
       fill_sequence();
@@ -61,6 +72,40 @@ class Defaults {
  private:
   bool absent(std::string_view key) const { return draft_.find(key) == nullptr; }
   void assume(std::string note) { notes_.assumptions.push_back(std::move(note)); }
+
+  /// The newest that runs the job. MegatronGPTModel, which reads NeMo's YAML files, ends with NeMo 2.5.
+  void fill_release() {
+    Training& training = job_.training;
+    if (training.release) return;
+    const OptimizerKind kind = job_.optimizer.kind;
+    const Framework framework = draft_.framework;
+    std::string_view reason = "the newest";
+    if (framework == Framework::nemo || (framework == Framework::none && kind == OptimizerKind::nemo_adam)) {
+      training.release = job_.parallel.vpp > 1 ? Release::nemo_2_3 : Release::nemo_2_5;
+      reason = job_.parallel.vpp > 1 ? "the last that interleaves" : "the last that reads YAML files";
+    } else if (framework == Framework::megatron_lm || kind == OptimizerKind::megatron) {
+      const bool older =
+          framework == Framework::none && !absent("training.software") && training.software < Software::te_2025;
+      training.release = older ? Release::megatron_core_0_13 : Release::megatron_lm_0_21;
+      if (older) reason = "the nearest to training.software";
+    }
+    if (training.release && !job_.model.empty()) {
+      assume(fmt::format("training.release is {}, {}", name_of(*training.release), reason));
+    }
+  }
+
+  void fill_experts() {
+    if (job_.model.experts == 0 || job_.training.release != Release::megatron_lm_0_13) return;
+    if (absent("parallel.moe_dispatcher")) job_.parallel.moe_dispatcher = MoeDispatcher::allgather;
+    if (absent("parallel.grouped_gemm")) job_.parallel.grouped_gemm = false;
+  }
+
+  double replicated_bucket_cap_mb() const {
+    const auto release = job_.training.release;
+    if (!release || is_nemo(*release)) return ddp_bucket_cap_mb;
+    const std::int64_t elements = default_megatron_bucket_size(data_parallel_size(job_) > 0 ? job_ : Job{});
+    return static_cast<double>(elements * bytes_of(job_.optimizer.adam.grad_sync_dtype)) / mebibyte;
+  }
 
   void fill_shape() {
     Model& model = job_.model;
@@ -129,7 +174,8 @@ class Defaults {
     AdamOptions& adam = job_.optimizer.adam;
     if (absent("optimizer.grad_sync_dtype")) adam.grad_sync_dtype = adam.dtype;
     if (kind == OptimizerKind::fsdp) adam.param_sync_dtype = job_.training.model_type();
-    if (kind == OptimizerKind::ddp && absent("optimizer.bucket_cap_mb")) adam.bucket_cap_mb = ddp_bucket_cap_mb;
+    if (kind == OptimizerKind::ddp && absent("optimizer.bucket_cap_mb"))
+      adam.bucket_cap_mb = replicated_bucket_cap_mb();
     if (absent("optimizer.param_sync_dtype")) {
       if (kind == OptimizerKind::adam) adam.param_sync_dtype = adam.dtype;
       if (kind == OptimizerKind::adam_2022) adam.param_sync_dtype = adam.grad_sync_dtype;
@@ -157,8 +203,8 @@ class Defaults {
     if (absent("optimizer.kind")) assume(fmt::format("optimizer.kind is {}", name_of(job_.optimizer.kind)));
     const MegatronOptions& megatron = job_.optimizer.megatron;
     if (job_.optimizer.kind == OptimizerKind::megatron && megatron.overlap_grad_reduce && megatron.bucket_size == 0 &&
-        data_parallel_size(job_) > 0) {
-      assume(fmt::format("optimizer.bucket_size is {}, the default of Megatron-core 0.13", megatron_bucket(job_)));
+        megatron.num_buckets == 0 && data_parallel_size(job_) > 0) {
+      assume(fmt::format("optimizer.bucket_size is {}, the default of {}", megatron_bucket(job_), release_name(job_)));
     }
   }
 
@@ -210,12 +256,15 @@ void warn_of_megatron(const MegatronOptions& megatron, std::vector<std::string>&
 void fill_defaults(Job& job, const JobDraft& draft, Notes& notes) { Defaults(job, draft, notes).fill(); }
 
 std::string describe_bucket_size(const Job& job) {
-  if (job.optimizer.kind == OptimizerKind::megatron) return megatron_bucket(job) + ", as Megatron-core 0.13 reads it";
+  if (job.optimizer.kind == OptimizerKind::megatron) {
+    return fmt::format("{}, as {} reads it", megatron_bucket(job), release_name(job));
+  }
   const auto cap = std::ranges::find(job_keys(), "optimizer.bucket_cap_mb", &JobKey::name);
   if (!cap->applies_to(job)) return {};
   const AdamOptions& options = job.optimizer.adam;
   const bool is_ddp = job.optimizer.kind == OptimizerKind::ddp;
   if (is_ddp && !options.overlap_grad_sync) return "unbounded, since overlap_grad_sync is off";
+  if (is_ddp && job.optimizer.megatron.num_buckets > 0) return share_of_weights(job.optimizer.megatron);
   const auto elements = static_cast<std::int64_t>(options.bucket_cap_mb * mebibyte) / bytes_of(options.grad_sync_dtype);
   return elements_and_bytes(elements, options.grad_sync_dtype) +
          (is_ddp ? ", up to the end of a tensor" : ", rounded to aligned shards");
@@ -226,12 +275,12 @@ void warn_of_unread_keys(const Job& job, const JobDraft& draft, Notes& notes) {
     const Setting* setting = draft.find(key.name);
     if (!setting || key.applies_to(job) || !draft.entries.at(key.name).assumption.empty()) continue;
     const bool wrong_size = key.name == "optimizer.bucket_cap_mb" && job.optimizer.kind == OptimizerKind::megatron;
-    const std::string reason =
-        wrong_size ? fmt::format(
-                         "the size in force is {}. Megatron-core 0.13 reads optimizer.bucket_size instead, "
-                         "which NeMo calls ddp_bucket_size",
-                         megatron_bucket(job))
-                   : "it applies only to " + key.scope.description;
+    const std::string reason = wrong_size
+                                   ? fmt::format(
+                                         "the size in force is {}. Megatron-core reads optimizer.bucket_size instead, "
+                                         "which NeMo calls ddp_bucket_size",
+                                         megatron_bucket(job))
+                                   : "it applies only to " + key.scope.description;
     notes.warnings.push_back(fmt::format("{}: {}: {} has no effect; {}", to_string(setting->origin), key.name,
                                          plain_text(setting->value), reason));
   }
@@ -241,6 +290,9 @@ void settle_idle_settings(Job& job, Notes& notes) {
   settle_parallel(job, notes.warnings);
   if (job.optimizer.kind == OptimizerKind::lamb) warn_of_lamb(job, notes.warnings);
   if (job.optimizer.kind == OptimizerKind::megatron) warn_of_megatron(job.optimizer.megatron, notes.warnings);
+  if (job.training.release == Release::nemo_2_5 && job.parallel.vpp > 1) {
+    notes.warnings.emplace_back("NeMo refuses parallel.vpp above 1 from 2.4 on; set training.release=nemo-2.3");
+  }
   if (job.model.positions == Positions::learned && job.model.seq > job.model.max_positions) {
     notes.warnings.push_back(
         fmt::format("model.seq is {}, but the model has learned only {} positions; raise "

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/text.hpp"
@@ -22,6 +24,15 @@ void add_to(JobDraft& draft, Setting setting) {
 
 void append(std::vector<std::string>& notes, const std::vector<std::string>& more) {
   notes.insert(notes.end(), more.begin(), more.end());
+}
+
+/// Files that 0.1.0 saved name no release. Their default bucket, the library's, differs under context parallelism.
+void keep_meaning_of_saved_file(JobDraft& draft, const std::string& source) {
+  const Setting* kind = draft.find("optimizer.kind");
+  const Setting* context = draft.find("parallel.cp");
+  if (draft.find("training.release") || !kind || kind->value != Value("megatron")) return;
+  if (!context || context->value == Value(1)) return;
+  draft.assume("training.release", "megatron-core-0.13", {source}, "the file has a version, and names no release");
 }
 
 }  // namespace
@@ -52,6 +63,9 @@ void JobDraft::merge(JobDraft later) {
       entries.erase(key);
     }
   }
+  if (later.find("optimizer.bucket_size") || later.find("optimizer.bucket_cap_mb")) {
+    entries.erase("optimizer.num_buckets");
+  }
   for (auto& [key, entry] : later.entries) {
     const bool stated_later = entry.assumption.empty() && entry.why_unknown.empty();
     const bool stated_here = find(key) && entries.at(key).assumption.empty();
@@ -71,10 +85,12 @@ JobDraft draft_of_job_file(const Value& document, const std::string& source) {
   for (const Setting& member : members) {
     if (is_version(member) && !member.value.is_null()) require_known_version(member, job_format_version);
   }
+  const bool saved = std::ranges::any_of(members, is_version);
   JobDraft draft;
   for (Setting& member : members) {
     if (!is_version(member) && member.key != "$schema") add_to(draft, std::move(member));
   }
+  if (saved) keep_meaning_of_saved_file(draft, source);
   return draft;
 }
 

@@ -190,6 +190,8 @@ void add_megatron_keys(std::vector<JobKey>& keys) {
   add("pad_buckets_for_high_nccl_busbw", flag(of_megatron<&O::pad_buckets_for_high_nccl_busbw>),
       "Pad buckets to multiples of 65,536");
   add("fp8_param_gather", flag(of_megatron<&O::fp8_param_gather>), "Gather FP8 weights in one byte each");
+  Adder{keys, kinds({megatron, ddp})}("num_buckets", integer(of_megatron<&O::num_buckets>, 1, 1 << 20),
+                                      "In place of a size: a bucket is this share of a stage's weights");
 }
 
 /// Upstream options that a pasted constructor call may hold, and that change neither time nor memory.

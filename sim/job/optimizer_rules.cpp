@@ -104,6 +104,9 @@ Verdict check_megatron(const Job& job) {
     return broken({"optimizer.overlap_param_gather"},
                   "optimizer.overlap_param_gather needs overlap_grad_reduce; switch that on too");
   }
+  if (megatron.num_buckets > 0 && megatron.bucket_size > 0) {
+    return broken({"optimizer.num_buckets"}, "optimizer.num_buckets excludes bucket_size; remove one");
+  }
   if (megatron.fp8_param_gather && !job.training.fp8_params) {
     return broken({"optimizer.fp8_param_gather"},
                   "optimizer.fp8_param_gather needs FP8 weights; set training.fp8_params=true, or switch it off");

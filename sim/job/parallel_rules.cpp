@@ -42,9 +42,20 @@ Verdict check_tensor_list(const Parallel& split) {
   return {};
 }
 
-Verdict check_tensor_split(const Model& model, const Parallel& split) {
-  for (const auto& [key, size] :
-       {std::pair{"model.heads", model.heads}, {"model.kv_heads", model.kv_heads}, {"model.ffn", model.ffn}}) {
+/// From 0.16, Megatron-core lets several ranks share a key-value head: they gather the projection's output.
+bool can_share_kv_heads(const Job& job) {
+  const Model& model = job.model;
+  const int tp = job.parallel.tp;
+  return job.training.release.value_or(Release::megatron_lm_0_21) == Release::megatron_lm_0_21 &&
+         tp % model.kv_heads == 0 && std::int64_t{model.heads + 2 * model.kv_heads} * model.head_dim % tp == 0;
+}
+
+Verdict check_tensor_split(const Job& job) {
+  const Model& model = job.model;
+  const Parallel& split = job.parallel;
+  for (const auto& [key, size] : {std::pair{"model.heads", model.heads},
+                                  {"model.kv_heads", can_share_kv_heads(job) ? split.tp : model.kv_heads},
+                                  {"model.ffn", model.ffn}}) {
     if (size % split.tp == 0) continue;
     return broken({"parallel.tp"}, "parallel.tp is {}, but it must divide {} ({}); use {}", split.tp, key, size,
                   nearest_divisors(size, split.tp));
@@ -197,7 +208,7 @@ Verdict check_model(const Job& job) {
 Verdict check_parallel(const Job& job) {
   if (auto violation = check_world(job)) return violation;
   if (!job.model.is_transformer()) return job.model.empty() ? Verdict{} : check_tensor_list(job.parallel);
-  if (auto violation = check_tensor_split(job.model, job.parallel)) return violation;
+  if (auto violation = check_tensor_split(job)) return violation;
   if (auto violation = check_pipeline(job)) return violation;
   return check_experts(job);
 }

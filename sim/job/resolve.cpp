@@ -70,6 +70,14 @@ void require_cluster(const Job& job, Needs needs) {
   if (needs.gpus && job.cluster.gpus == 0) throw InputError("cluster.gpus is missing; add --gpus N");
 }
 
+void require_own_release(const Job& job, const JobDraft& draft) {
+  const Setting* release = draft.find("training.release");
+  const bool nemo = draft.framework == Framework::nemo;
+  if (!release || draft.framework == Framework::none || is_nemo(job.training.release.value()) == nemo) return;
+  release->reject(nemo ? "nemo-2.5 or nemo-2.3 for a NeMo file"
+                       : "megatron-lm-0.21 or megatron-lm-0.13 for a Megatron-LM script");
+}
+
 Job fill(const JobDraft& draft, Notes& notes) {
   Job job = read_stated(draft, notes);
   fill_defaults(job, draft, notes);
@@ -86,6 +94,7 @@ Job resolve(const JobDraft& draft, Notes& notes, Needs needs) {
   notes.assumptions.insert(notes.assumptions.end(), draft.notes.assumptions.begin(), draft.notes.assumptions.end());
   notes.warnings.insert(notes.warnings.end(), draft.notes.warnings.begin(), draft.notes.warnings.end());
   Job job = fill(draft, notes);
+  require_own_release(job, draft);
   require_cluster(job, needs);
   require_valid(job, draft);
   return job;
@@ -97,6 +106,8 @@ Value job_file_of(const JobDraft& draft, const Job& job) {
   for (const JobKey& key : job_keys()) {
     if (key.applies_to(job) && draft.find(key.name)) keep(key);
   }
+  // So that the file keeps its meaning when the default moves on.
+  if (job.training.release) keep(*find_job_key("training.release"));
   // Stating one key can move another's default, so repeat until nothing new has to be stated.
   for (std::size_t count = 0; count != kept.entries.size() + 1;) {
     count = kept.entries.size() + 1;

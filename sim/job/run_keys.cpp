@@ -83,6 +83,16 @@ Field optional_flag(Place<std::optional<bool>> place) {
           R"({"type": "boolean"})", resetter(place)};
 }
 
+Field release() {
+  constexpr auto place = training<&Training::release>;
+  Field field = choice(
+      names_up_to(Release::nemo_2_3), [](Job& job, std::size_t index) { place(job) = static_cast<Release>(index); },
+      [](const Job& job) { return static_cast<std::size_t>(job.training.release.value_or(Release{})); });
+  field.write = [named = field.write](const Job& job) { return job.training.release ? named(job) : Value(); };
+  field.reset = resetter(place);
+  return field;
+}
+
 void add_training_keys(std::vector<JobKey>& keys) {
   const auto add = [&](const char* name, Field field, const char* help, Scope scope = {}) {
     keys.push_back({std::string("training.") + name, std::move(field), help, std::move(scope)});
@@ -106,6 +116,7 @@ void add_training_keys(std::vector<JobKey>& keys) {
   add("cuda_graphs", flag(training<&Training::cuda_graphs>), "Launch through CUDA graphs");
   add("loss_scale", positive(training<&Training::loss_scale>, 0x1p60), "What gradients are multiplied by");
   add("software", choice(training<&Training::software>, names_up_to(Software::native)), "The software profile");
+  add("release", release(), "The release of Megatron-LM or NeMo whose defaults and rules hold");
   Field slowdown = positive(training<&Training::overlap_slowdown>, 100);
   slowdown.read = number(training<&Training::overlap_slowdown>, 1, 100).read;
   add("overlap_slowdown", slowdown, "How many times as long a kernel takes beside a collective, in place of the model");

@@ -30,7 +30,7 @@ Sizes::Sizes(const Job& job)
       own_tokens(job.parallel.sequence_parallel ? tokens / job.parallel.tp : tokens),
       scored_tokens(std::max<std::int64_t>(1, std::llround(static_cast<double>(tokens) * job.model.scored_fraction))),
       heads(job.model.heads / job.parallel.tp),
-      kv_heads(job.model.kv_heads / job.parallel.tp),
+      kv_heads(std::max(1, job.model.kv_heads / job.parallel.tp)),
       query_columns(heads * job.model.head_dim),
       key_columns(kv_heads * job.model.head_dim),
       ffn_columns(job.model.ffn / job.parallel.tp),

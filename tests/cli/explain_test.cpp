@@ -97,7 +97,7 @@ TEST_CASE("explain gives the bucket size in elements and in bytes, whichever the
   check_mentions(summary("{kind: ddp, grad_sync_dtype: bf16}"), {"13,107,200 elements (25.00 MiB of bf16)"});
   check_mentions(
       summary("{kind: megatron, bucket_size: 1048576, overlap_grad_reduce: true, grad_reduce_in_fp32: true}"),
-      {"1,048,576 elements (4.00 MiB of fp32), as Megatron-core 0.13"});
+      {"1,048,576 elements (4.00 MiB of fp32), as megatron-lm-0.21"});
   CHECK(summary("{kind: lamb}").find("Bucket size") == std::string::npos);
 }
 

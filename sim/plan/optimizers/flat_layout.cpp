@@ -32,6 +32,15 @@ struct Packing {
   bool isolates_tied = false;  ///< So that both stages shard a tied embedding alike.
 };
 
+/// The size that `num_buckets` stands for, or 0 where that is not set.
+std::int64_t size_from_count(const ProgramBuilder& builder) {
+  const int buckets = builder.job().optimizer.megatron.num_buckets;
+  if (buckets == 0) return 0;
+  std::int64_t elements = 0;
+  for (const Tensor& tensor : builder.tensors()) elements += tensor.elements;
+  return std::max<std::int64_t>(1, elements / buckets);
+}
+
 Packing megatron_packing(const ProgramBuilder& builder, const FlatBuffer& buffer) {
   const MegatronOptions& options = builder.job().optimizer.megatron;
   const GroupShape replicas = buffer.expert ? builder.workload().expert_replicas : builder.workload().replicas;
@@ -49,8 +58,8 @@ Packing megatron_packing(const ProgramBuilder& builder, const FlatBuffer& buffer
       std::lcm(packing.owners.size,
                options.pad_buckets_for_high_nccl_busbw ? high_bandwidth_alignment : megatron_bucket_alignment);
   if (options.overlap_grad_reduce && builder.program().stage == 0 && buffer.chunk == 0) {
-    packing.first_size = packing.size =
-        options.bucket_size > 0 ? options.bucket_size : default_megatron_bucket_size(builder.job());
+    const std::int64_t stated = std::max(options.bucket_size, size_from_count(builder));
+    packing.first_size = packing.size = stated > 0 ? stated : default_megatron_bucket_size(builder.job());
   }
   return packing;
 }
@@ -59,7 +68,9 @@ Packing ddp_packing(const ProgramBuilder& builder) {
   const AdamOptions& options = builder.job().optimizer.adam;
   if (!options.overlap_grad_sync) return {};
   const std::int64_t width = bytes_of(options.grad_sync_dtype);
-  const std::int64_t size = ceil_div(static_cast<std::int64_t>(options.bucket_cap_mb * mebibyte), width);
+  const std::int64_t counted = size_from_count(builder);
+  const std::int64_t size =
+      counted > 0 ? counted : ceil_div(static_cast<std::int64_t>(options.bucket_cap_mb * mebibyte), width);
   return {.first_size = std::min(size, ddp_first_bucket_bytes / width), .size = size};
 }
 

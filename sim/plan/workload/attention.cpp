@@ -4,6 +4,17 @@
 namespace stepcast {
 namespace {
 
+std::int64_t whole_qkv_columns(const Model& model) {
+  return std::int64_t{model.heads + 2 * model.kv_heads} * model.head_dim;
+}
+
+/// With more ranks than key-value heads, each gathers the projection's whole output and picks its own heads.
+void share_kv_heads(BlockWriter& out, std::string_view name, CollectiveOp op) {
+  const Job& job = out.job();
+  if (job.parallel.tp <= job.model.kv_heads) return;
+  out.communicate({name, Group::tensor, op, out.sizes().type, out.sizes().tokens * whole_qkv_columns(job.model)});
+}
+
 Linear qkv_linear(const BlockWriter& out) {
   const Sizes& sizes = out.sizes();
   return {.names = {"qkv", "qkv input gradient", "qkv weight gradient"},
@@ -11,7 +22,7 @@ Linear qkv_linear(const BlockWriter& out) {
           .split = LinearSplit::outputs,
           .tokens = sizes.tokens,
           .inputs = sizes.hidden,
-          .outputs = sizes.qkv_columns(),
+          .outputs = whole_qkv_columns(out.job().model) / out.job().parallel.tp,
           .bias = out.job().model.qkv_bias};
 }
 
@@ -136,6 +147,7 @@ void write_rope(BlockWriter& out) {
 void write_attention_forward(BlockWriter& out) {
   const Sizes& sizes = out.sizes();
   write_linear_forward(out, qkv_linear(out));
+  share_kv_heads(out, "gather qkv", CollectiveOp::all_gather);
   if (out.job().model.qk_norm) {
     out.use(Module::qk_norm);
     out.row_wise("query and key norms", 2 * (query_bytes(sizes) + key_bytes(sizes)), 2);
@@ -163,6 +175,7 @@ void write_attention_backward(BlockWriter& out) {
   }
   if (!out.kernels().fused_layer)
     out.elementwise("join qkv gradients", 2 * sizes.tokens * sizes.qkv_columns() * sizes.width);
+  share_kv_heads(out, "scatter qkv gradients", CollectiveOp::reduce_scatter);
   write_linear_backward(out, qkv_linear(out));
   out.gradients_ready(Module::qkv);
 }

@@ -53,9 +53,46 @@ TEST_CASE("flags have Megatron's defaults, and the last one wins") {
                       .job;
   CHECK(moe.parallel.vpp == 4);
   CHECK(moe.parallel.p2p_overlap);
-  CHECK(moe.parallel.moe_dispatcher == MoeDispatcher::allgather);
+  CHECK(moe.parallel.moe_dispatcher == MoeDispatcher::alltoall);
   CHECK_FALSE(moe.optimizer.megatron.grad_reduce_in_fp32);
   CHECK(read_job(script("--rampup-batch-size 64 64 1000")).job.batch.rampup->increment == 64);
+}
+
+TEST_CASE("a script has the defaults of the newest release that takes it, or of the one named") {
+  const std::string experts = script("--bf16 --num-experts 8");
+  CHECK(read_job(experts).job.parallel.grouped_gemm);
+  CHECK_FALSE(read_job(script("--num-experts 8 --no-moe-grouped-gemm")).job.parallel.grouped_gemm);
+  for (const Job& older : {read_job(experts, {"training.release=megatron-lm-0.13"}).job,
+                           read_job(script("--num-experts 8 --use-custom-fsdp --use-distributed-optimizer")).job}) {
+    CHECK(older.parallel.moe_dispatcher == MoeDispatcher::allgather);
+    CHECK_FALSE(older.parallel.grouped_gemm);
+    CHECK(older.optimizer.kind != OptimizerKind::fsdp);
+  }
+  check_mentions(error_reading(experts, {"training.release=nemo-2.3"}), {"megatron-lm-0.21"});
+
+  CHECK(read_job(script("--use-megatron-fsdp")).job.optimizer.kind == OptimizerKind::fsdp);
+  CHECK(read_job(script("--use-megatron-fsdp --data-parallel-sharding-strategy optim")).job.optimizer.kind ==
+        OptimizerKind::megatron);
+
+  const std::string grouped = script("--group-query-attention --num-query-groups 2 --tensor-model-parallel-size 8");
+  CHECK(parameter_count(read_job(grouped, {"model.vocab=32768"}).job) ==
+        parameter_count(read_job(grouped, {"model.vocab=32768", "parallel.tp=2"}).job));
+  check_mentions(error_reading(grouped, {"training.release=megatron-lm-0.13"}), {"must divide model.kv_heads"});
+}
+
+TEST_CASE("Megatron-LM's default bucket counts context-parallel ranks, with either optimizer") {
+  const std::string flags = "--bf16 --context-parallel-size 4 --overlap-grad-reduce ";
+  const std::string launcher = "torchrun --nnodes 16 --nproc_per_node=8";
+  CHECK(read_job(script(flags, launcher)).job.optimizer.adam.bucket_cap_mb * (1 << 20) == 4 * 128e6);
+  const ReadJob sharded = read_job(script(flags + "--use-distributed-optimizer", launcher));
+  CHECK(default_megatron_bucket_size(sharded.job) == 128'000'000);
+  CHECK(default_megatron_bucket_size(read_job(to_json(job_file_of(sharded.draft, sharded.job))).job) == 128'000'000);
+
+  const std::string sections = R"(model: {layers: 2, hidden: 64, heads: 4, vocab: 64}, cluster: {gpus: 256},
+                                  parallel: {cp: 4}, optimizer: {kind: megatron}})";
+  CHECK(default_megatron_bucket_size(read_job("{" + sections).job) == 256'000'000);
+  CHECK(default_megatron_bucket_size(read_job("{" + sections, {"training.release=nemo-2.5"}).job) == 64'000'000);
+  CHECK(default_megatron_bucket_size(read_job("{version: 1, " + sections).job) == 64'000'000);
 }
 
 TEST_CASE("the GPU count and the environment come from any launcher") {
@@ -76,6 +113,7 @@ TEST_CASE("a value that cannot be known is asked for") {
   CHECK(read_job(unknown, {"TP=4"}).job.parallel.tp == 4);
   check_mentions(error_reading("[ -f x ] && F=--bf16\n" + script("$F")), {"--bf16 may or may not", "input:1"});
   check_mentions(error_reading(script("--tokenizer-type HuggingFaceTokenizer")), {"--set model.vocab="});
+  check_mentions(error_reading(script("--tokenizer-type SentencePieceTokenizer")), {"--set model.vocab="});
 }
 
 TEST_CASE("a flag is modelled, refused or named") {
@@ -105,12 +143,14 @@ Job changed(const ReadJob& read, std::mt19937& random) {
     parallel.tp: [1, 2], parallel.sequence_parallel: [true, false], batch.micro: [1, 2],
     training.recompute: [none, selective, full], env.NCCL_MAX_NCHANNELS: [null, 8]})",
                                           "choices");
+  const FrameworkRules rules = framework_rules(read.draft, read.job);
   Job job = read.job;
   for (const auto& [key, values] : *choices.get_if<Value::Object>()) {
     const Value::List& list = *values.get_if<Value::List>();
+    if (key == "optimizer.align_param_gather" && job.parallel.vpp == 1) continue;
     Job next = job;
     set_option(next, key, list[random() % list.size()]);
-    if (framework_reads(read.draft.framework, job, key) && is_valid(next)) job = next;
+    if (framework_reads(read.draft, job, key) && is_valid(next) && !rules.broken_by(next)) job = next;
   }
   return job;
 }
@@ -124,7 +164,7 @@ TEST_CASE("printed Megatron-LM flags give the changed job when applied") {
     const ReadJob read = read_job(script(flags));
     for (int round = 0; round < 30; ++round) {
       const Job wanted = changed(read, random);
-      const FrameworkChange change = framework_change(read.draft.framework, read.job, wanted);
+      const FrameworkChange change = framework_change(read.draft, read.job, wanted);
       std::string kept = flags;
       for (const std::string& flag : change.remove) kept.replace(kept.find(flag), flag.size(), "--log-removed");
       const std::string edited = join(change.exports, "\n") + "\n" + script(kept + " " + join(change.add, " "));
@@ -141,7 +181,7 @@ TEST_CASE("printed NeMo overrides give the changed job when applied") {
     const ReadJob read = read_job(example("nemo-gpt-5b.yaml"), {choice});
     for (int round = 0; round < 30; ++round) {
       Job wanted = changed(read, random);
-      FrameworkChange change = framework_change(read.draft.framework, read.job, wanted);
+      FrameworkChange change = framework_change(read.draft, read.job, wanted);
       change.add.push_back(choice);
       CHECK(change.exports.size() == (wanted.env.nccl_max_nchannels ? 1 : 0));
       wanted.env = {};
@@ -154,14 +194,14 @@ TEST_CASE("a job file's change is spelt as constructor arguments, and text stays
   const Job before = job_from("{cluster: {gpus: 16}, optimizer: {kind: adam}}");
   const Job after = job_from(R"({cluster: {gpus: 16}, env: {NCCL_ALGO: "a'; b"}, batch: {micro: 2, global: 32},
                                  optimizer: {kind: adam, grad_sync_dtype: bf16, distributed_size: 8, overlap_grad_sync: false}})");
-  check_mentions(lines_of(framework_change(Framework::none, before, after)),
+  check_mentions(lines_of(framework_change({}, before, after)),
                  {"DistributedFusedAdam arguments:", "grad_sync_dtype=torch.bfloat16,", "overlap_grad_sync=False",
                   "new_subgroups(8)", R"(export NCCL_ALGO='a'\''; b')", "batch.micro=2"});
-  CHECK(lines_of(framework_change(Framework::none, before, before)).empty());
+  CHECK(lines_of(framework_change({}, before, before)).empty());
   const Job megatron = job_from("{cluster: {gpus: 16}, optimizer: {kind: megatron}}");
-  CHECK(framework_reads(Framework::megatron_lm, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
-  CHECK_FALSE(framework_reads(Framework::nemo, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
-  CHECK_FALSE(framework_reads(Framework::nemo, megatron, "optimizer.bucket_cap_mb"));
+  CHECK(framework_reads({.framework = Framework::megatron_lm}, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
+  CHECK_FALSE(framework_reads({.framework = Framework::nemo}, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
+  CHECK_FALSE(framework_reads({.framework = Framework::nemo}, megatron, "optimizer.bucket_cap_mb"));
 }
 
 }  // namespace

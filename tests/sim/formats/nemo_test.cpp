@@ -23,7 +23,7 @@ TEST_CASE("a NeMo file gives the whole job") {
   CHECK(job.optimizer.kind == OptimizerKind::nemo_adam);
   CHECK(job.optimizer.adam.bucket_cap_mb == 700);
   CHECK(job.optimizer.hyper.max_grad_norm == 1);
-  check_mentions(notes.assumptions, {"model.vocab is 50257", "NeMo 2.3"});
+  check_mentions(notes.assumptions, {"model.vocab is 50257", "nemo-2.5"});
   CHECK(notes.warnings.empty());
 }
 
@@ -88,6 +88,26 @@ TEST_CASE("a NeMo setting is modelled, refused or named") {
   check_mentions(error_with({"model.tensor_model_parallel_size=3"}), {"input:3", "multiple of parallel.tp"});
 }
 
+TEST_CASE("a vocabulary that the file does not settle is asked for") {
+  const std::string tokenizer = "model.tokenizer.type=meta-llama/Meta-Llama-3-8B";
+  check_mentions(error_with({tokenizer}), {"config.json", "--set model.vocab="});
+  check_mentions(error_with({"model.tokenizer.type=null"}), {"--set model.vocab="});
+  CHECK(nemo({tokenizer, "model.vocab=128256"}).job.model.vocab == 128256);
+  CHECK(nemo({tokenizer, "+model.override_vocab_size=128256"}).job.model.vocab == 128256);
+}
+
+TEST_CASE("a NeMo file has NeMo's defaults and names") {
+  CHECK(nemo({"~model.transformer_engine"}).job.training.software == Software::megatron_2022);
+  const std::string core = "model.optim.name=mcore_distributed_optim";
+  CHECK_FALSE(nemo({core, "+model.optim.align_grad_reduce=false"}).job.optimizer.megatron.delay_grad_reduce);
+  const ReadJob misnamed = nemo({core, "+model.optim.delay_grad_reduce=false"});
+  CHECK(misnamed.job.optimizer.megatron.delay_grad_reduce);
+  check_mentions(misnamed.notes.warnings, {"NeMo reads align_grad_reduce"});
+  CHECK(nemo({"model.pipeline_model_parallel_size=4", "model.virtual_pipeline_model_parallel_size=2"})
+            .job.training.release == Release::nemo_2_3);
+  CHECK(nemo({"+model.nemo_version=2.0.0"}).job.training.release == Release::nemo_2_3);
+}
+
 TEST_CASE("NeMo files merge into one configuration, and a checkpoint's is read too") {
   const ScratchFolder folder;
   const std::vector<std::string> files{source_folder() / "examples/nemo-gpt-5b.yaml",
@@ -96,8 +116,8 @@ TEST_CASE("NeMo files merge into one configuration, and a checkpoint's is read t
   const Job job = resolve(read_job_inputs(files, {}), notes, {.topology = false});
   CHECK(job.model.ffn == 32768);
   CHECK(job.optimizer.kind == OptimizerKind::nemo_adam);
-  CHECK(read_job("{num_layers: 2, hidden_size: 64, num_attention_heads: 4, encoder_seq_length: 16}").job.model.seq ==
-        16);
+  CHECK(read_job("{num_layers: 2, hidden_size: 64, num_attention_heads: 4, encoder_seq_length: 16}", {"model.vocab=8"})
+            .job.model.seq == 16);
 }
 
 }  // namespace

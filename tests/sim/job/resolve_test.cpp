@@ -119,7 +119,7 @@ TEST_CASE("each rule refuses its combination") {
       {{"parallel.pp=3"}, "multiple of parallel.tp x cp x pp"},
       {{"parallel.pp=16"}, "must divide model.layers"},
       {{"parallel.tp=32"}, "must divide model.heads"},
-      {{"parallel.tp=8", "model.kv_heads=4"}, "must divide model.kv_heads"},
+      {{"parallel.tp=8", "model.kv_heads=4", "training.release=nemo-2.5"}, "must divide model.kv_heads"},
       {{"parallel.cp=2", "model.seq=2050"}, "twice that"},
       {{"parallel={tp: 4, sequence_parallel: true}", "model.seq=2050"}, "to divide model.seq"},
       {{"parallel.vpp=2"}, "needs parallel.pp above 1"},

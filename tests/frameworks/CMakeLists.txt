@@ -1,0 +1,14 @@
+add_executable(random-advice random_advice.cpp)
+target_link_libraries(random-advice PRIVATE stepcast::tests stepcast::tuner)
+add_dependencies(random-advice stepcast)
+set_target_properties(random-advice PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+stepcast_warnings(random-advice)
+
+set(STEPCAST_MEGATRON_PYTHON python3 CACHE STRING "A Python with pytest and megatron-core 0.21, to judge the advice")
+# Status 77 reports the test as skipped.
+add_test(NAME frameworks/megatron
+  COMMAND sh -c [["$0" -c 'import pytest, megatron.training.arguments' || exit 77
+    exec "$0" -m pytest -q -p no:cacheprovider "$1"]]
+    ${STEPCAST_MEGATRON_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/test_megatron_advice.py)
+set_tests_properties(frameworks/megatron PROPERTIES SKIP_RETURN_CODE 77 LABELS frameworks ENVIRONMENT
+  "STEPCAST=$<TARGET_FILE:stepcast>;RANDOM_ADVICE=$<TARGET_FILE:random-advice>;PYTHONDONTWRITEBYTECODE=1")
