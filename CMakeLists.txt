@@ -3,17 +3,11 @@ project(stepcast VERSION 0.1.0 LANGUAGES CXX)
 
 option(STEPCAST_TESTS "Build the tests, the benchmarks and the fitting program" ${PROJECT_IS_TOP_LEVEL})
 option(STEPCAST_VIEWER "Build the desktop viewer where its libraries are found" ON)
+option(STEPCAST_WERROR "Make warnings errors" ${PROJECT_IS_TOP_LEVEL})
 option(STEPCAST_FUZZ "Build the fuzzers of scripts/fuzz, and nothing else" OFF)
 
 include(cmake/Targets.cmake)
-
-find_package(Boost 1.74 CONFIG REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(Threads REQUIRED)
-find_package(yaml-cpp REQUIRED)
-find_package(ZLIB REQUIRED)
+include(cmake/Dependencies.cmake)
 
 if(STEPCAST_FUZZ)
   add_subdirectory(tests/fuzz)
@@ -30,11 +24,12 @@ add_subdirectory(executor)
 add_subdirectory(viewer)
 add_subdirectory(cli)
 add_subdirectory(cli/run)
+add_subdirectory(api)
 if(STEPCAST_HAS_PYTHON)
   add_subdirectory(python)
 endif()
 
-if(PROJECT_IS_TOP_LEVEL)
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
   include(cmake/Install.cmake)
 endif()
 

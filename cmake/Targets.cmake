@@ -42,9 +42,9 @@ endif()
 function(stepcast_warnings target)
   # Designated initialisers leave fields at their defaults on purpose. GCC 12's -Wrestrict misfires inside
   # std::string (GCC bug 105329), and its -Wmaybe-uninitialized inside std::optional (80635).
-  # A newer compiler's warning must not stop a project that only uses stepcast.
+  # A newer compiler's warning must not stop pip, or a project that only uses stepcast.
   target_compile_options(${target} PRIVATE
-    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${stepcast_IS_TOP_LEVEL}>:-Werror>
+    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wpedantic -Wshadow $<$<BOOL:${STEPCAST_WERROR}>:-Werror>
       -Wno-missing-field-initializers>
     $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-maybe-uninitialized>)
 endfunction()

@@ -11,6 +11,6 @@ endif()
 
 if(STEPCAST_HAS_CUDA)
   target_sources(stepcast_kernels PRIVATE cuda/run.cu cuda/sparse.cu cuda/loads.cu)
-  target_compile_options(stepcast_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+  target_compile_options(stepcast_kernels PRIVATE $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${STEPCAST_WERROR}>>:-Werror=all-warnings>)
   target_link_libraries(stepcast_kernels PUBLIC CUDA::cudart_static)
 endif()

@@ -39,10 +39,39 @@ install_missing() {
   echo "These seem to be missing. Install them, or your system's equivalents: ${missing[*]}" >&2
 }
 
+python=
+python_tools=(accelerate mypy nanobind pytest ruff transformers)
+
+# Sets `python` to STEPCAST_PYTHON, or else to an environment with the tools and PyTorch that all checkouts share.
+set_up_python() {
+  if [[ -n ${STEPCAST_PYTHON:-} ]]; then
+    python=$(command -v "$STEPCAST_PYTHON") || { echo "STEPCAST_PYTHON names no program: $STEPCAST_PYTHON" >&2; exit 2; }
+    return
+  fi
+  local folder=${XDG_CACHE_HOME:-$HOME/.cache}/stepcast/python
+  python=$folder/bin/python
+  mkdir -p "${folder%/*}"
+  {
+    flock 9
+    [[ -x $python && $(cat "$folder/tools" 2>/dev/null) == "${python_tools[*]}" ]] && return
+    echo "Setting up Python and PyTorch in $folder; STEPCAST_PYTHON names your own instead"
+    rm -rf "$folder"
+    # conda-forge has PyTorch for the CPU alone. PyPI's brings gigabytes of CUDA.
+    if ! command -v micromamba >/dev/null ||
+      ! micromamba create -y -q -p "$folder" --override-channels -c conda-forge python=3.12 pytorch-cpu pip; then
+      install_missing python3-venv:python3-venv python3-dev:python3-dev
+      python3 -m venv --clear "$folder"
+    fi
+    "$python" -m pip install --quiet torch "${python_tools[@]}"
+    echo "${python_tools[*]}" >"$folder/tools"
+  } 9>"$folder.lock"
+}
+
+# With the Python package, once `python` is set.
 configure() {
   local generator=()
   if [[ ! -e build/CMakeCache.txt ]] && command -v ninja >/dev/null; then generator=(-G Ninja); fi
-  cmake -S . -B build "${generator[@]}" --log-level=WARNING
+  cmake -S . -B build "${generator[@]}" --log-level=WARNING ${python:+"-DPython_EXECUTABLE=$python"}
 }
 
 # Builds the given targets, or everything.

@@ -8,5 +8,5 @@ target_compile_features(stepcast_sim INTERFACE cxx_std_20)
 # yaml-cpp gave its target a namespace in 0.8.
 target_link_libraries(stepcast_sim
   PUBLIC fmt::fmt
-  PRIVATE $<BUILD_INTERFACE:Boost::headers> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json ZLIB::ZLIB>
+  PRIVATE $<BUILD_INTERFACE:Boost::headers> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB
     $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)

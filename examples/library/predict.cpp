@@ -1,22 +1,18 @@
-// Prints the predicted step time, in seconds, of the job in the given files.
+// Prints the predicted step time, in seconds, of the job in the given files, and that of its tuned settings.
 
 #include <cstdio>
-#include <string>
-#include <vector>
-
-#include "sim/cluster/cluster.hpp"
-#include "sim/engine/simulator.hpp"
-#include "sim/formats/job_inputs.hpp"
-#include "sim/job/resolve.hpp"
+#include <stepcast/api.hpp>
 
 int main(int argc, char** argv) {
+  stepcast::Request request;
+  request.files.assign(argv + 1, argv + argc);
   try {
-    const std::vector<std::string> files(argv + 1, argv + argc);
-    stepcast::Notes notes;
-    const stepcast::Job job = stepcast::resolve(stepcast::read_job_inputs(files, {}), notes);
-    std::printf("%.6f\n", stepcast::predict_step(job, stepcast::Cluster(job.cluster)).seconds);
-  } catch (const stepcast::InputError& error) {
+    const stepcast::Prediction prediction = stepcast::simulate(request);
+    for (const std::string& warning : prediction.report.warnings) std::fprintf(stderr, "%s\n", warning.c_str());
+    std::printf("%.6f\n", prediction.step_seconds);
+    std::printf("%.6f\n", stepcast::tune(request).step_seconds);
+  } catch (const stepcast::Error& error) {
     std::fprintf(stderr, "%s\n", error.what());
-    return 2;
+    return static_cast<int>(error.kind());
   }
 }

@@ -1,5 +1,32 @@
 """Predicts a distributed training step, tunes its optimizer, and runs the winner."""
 
+from stepcast._commands import calibrate, collective, diagnose, explain, plan, schema, simulate, sweep, topology, tune
 from stepcast._core import version as __version__
+from stepcast._errors import CheckFailure, Error, InputError, MachineError, StepcastWarning
+from stepcast._machine_commands import run, validate, view
+from stepcast._timeline import Timeline, timeline, traced_timeline
 
-__all__ = ["__version__"]
+__all__ = [
+    "CheckFailure",
+    "Error",
+    "InputError",
+    "MachineError",
+    "StepcastWarning",
+    "Timeline",
+    "__version__",
+    "calibrate",
+    "collective",
+    "diagnose",
+    "explain",
+    "plan",
+    "run",
+    "schema",
+    "simulate",
+    "sweep",
+    "timeline",
+    "topology",
+    "traced_timeline",
+    "tune",
+    "validate",
+    "view",
+]

@@ -1,0 +1,5 @@
+stepcast_library(api api.cpp)
+target_include_directories(stepcast_api PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_compile_features(stepcast_api INTERFACE cxx_std_17)
+target_compile_definitions(stepcast_api PRIVATE STEPCAST_VERSION="${PROJECT_VERSION}")
+target_link_libraries(stepcast_api PRIVATE stepcast_commands)
