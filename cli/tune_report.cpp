@@ -208,7 +208,7 @@ Value shortfall_json(const Outlook& outlook, const NothingFits& failure, const L
       {"shortfall", Value::Object{{"limit_bytes", outlook.memory_bytes},
                                   {"peak_bytes", findings.smallest_bytes},
                                   {"changes", changes_json(changed_options(loaded.job, findings.leanest))},
-                                  {"remedies", list_of(remedies_for(findings.leanest), remedy_json)}}},
+                                  {"remedies", list_of(findings.remedies, remedy_json)}}},
       {"floor_seconds", outlook.floor_seconds},
       {"simulated", findings.simulated},
       {"assumptions", loaded.notes.assumptions},

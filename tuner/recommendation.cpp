@@ -129,6 +129,11 @@ Trial trial_of(const Space& space, const Result& result) {
     if (result.first[index] != own)
       trial.changes.push_back({axis.key, axis.values[own], axis.values[result.first[index]]});
   }
+  // Without the changes that follow from those, the trial would be another job, or none that the framework takes.
+  for (OptionChange& change : changed_options(space.own_job(), space.job_at(result.first))) {
+    if (std::ranges::count(trial.changes, change.key, &OptionChange::key) == 0)
+      trial.changes.push_back(std::move(change));
+  }
   return trial;
 }
 

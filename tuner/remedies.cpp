@@ -86,13 +86,16 @@ std::string text_of(const Remedy& remedy) {
 
 }  // namespace
 
-std::vector<Remedy> remedies_for(const Job& job) {
+std::vector<Remedy> remedies_for(const Job& job, const FrameworkRules& rules) {
   constexpr double notable_share = 0.98;
   const double notable_bytes = notable_share * static_cast<double>(memory_of(job).value().peak_bytes);
   std::vector<Remedy> remedies;
   for (const Edit& edit : memory_saving_edits()) {
     Job edited = job;
     edit(edited);
+    if (rules.follow_layout) rules.follow_layout(edited);
+    // The rules are those of the user's own optimizer.
+    if (edited.optimizer.kind == job.optimizer.kind && rules.broken_by(edited)) continue;
     const auto reduced = memory_of(edited);
     if (reduced && static_cast<double>(reduced->peak_bytes) < notable_bytes)
       remedies.push_back(remedy_of(job, edited, reduced->peak_bytes));
@@ -101,11 +104,10 @@ std::vector<Remedy> remedies_for(const Job& job) {
   return remedies;
 }
 
-std::string describe_shortfall(const Job& leanest, std::int64_t memory_bytes) {
+std::string describe_shortfall(const Job& leanest, const std::vector<Remedy>& remedies, std::int64_t memory_bytes) {
   const MemoryReport memory = memory_of(leanest).value();
   std::string text = fmt::format("no setting fits in {}. The smallest need is {}: {}.", format_bytes(memory_bytes),
                                  format_bytes(memory.peak_bytes), largest_items(memory));
-  const std::vector<Remedy> remedies = remedies_for(leanest);
   if (!remedies.empty()) text += " Each of these alone would reduce it:";
   for (const Remedy& remedy : remedies) {
     text += fmt::format("\n  {:>11}  {}{}", format_bytes(remedy.peak_bytes), text_of(remedy),

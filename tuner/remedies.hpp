@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "sim/formats/framework_rules.hpp"
 #include "sim/job/errors.hpp"
 #include "sim/job/job.hpp"
 #include "tuner/tuning.hpp"
@@ -19,8 +20,8 @@ struct Remedy {
   bool changes_arithmetic = false;
 };
 
-/// Those that save a notable share of a valid job's memory, the leanest first.
-std::vector<Remedy> remedies_for(const Job& job);
+/// Those that save a notable share of a valid job's memory and that its framework allows, the leanest first.
+std::vector<Remedy> remedies_for(const Job& job, const FrameworkRules& rules);
 
 /// What the tuner throws when no setting fits.
 struct NothingFits : CheckFailure {
@@ -29,6 +30,7 @@ struct NothingFits : CheckFailure {
     Job leanest;
     std::int64_t smallest_bytes = 0;
     std::int64_t simulated = 0;
+    std::vector<Remedy> remedies;
   };
 
   NothingFits(const std::string& message, Findings found)
@@ -39,6 +41,6 @@ struct NothingFits : CheckFailure {
 
 /// For a job that needs more than `memory_bytes` even at its leanest: what it needs, for what, and what each change
 /// beyond the optimizer's settings would bring that down to.
-std::string describe_shortfall(const Job& leanest, std::int64_t memory_bytes);
+std::string describe_shortfall(const Job& leanest, const std::vector<Remedy>& remedies, std::int64_t memory_bytes);
 
 }  // namespace stepcast

@@ -35,6 +35,7 @@ class Space {
 
   const std::vector<Axis>& axes() const { return axes_; }
   const Job& own_job() const { return job_; }
+  const FrameworkRules& rules() const { return rules_; }
   const Point& own_point() const { return own_point_; }
   /// The number of points, valid or not.
   double size() const;

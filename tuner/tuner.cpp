@@ -66,11 +66,13 @@ struct Tuner::State {
   void require_a_fit() {
     const Result& leader = *ranked(searched.results(), Goal::fastest, space, standards).front();
     if (standards.fits(leader.second)) return;
+    const Job leanest = space.job_at(leader.first);
     const NothingFits::Findings findings{.baseline = tuned_job(space.own_point()),
-                                         .leanest = space.job_at(leader.first),
+                                         .leanest = leanest,
                                          .smallest_bytes = leader.second.peak_bytes,
-                                         .simulated = crew.simulated};
-    const std::string shortfall = describe_shortfall(findings.leanest, standards.memory_bytes());
+                                         .simulated = crew.simulated,
+                                         .remedies = remedies_for(leanest, space.rules())};
+    const std::string shortfall = describe_shortfall(leanest, findings.remedies, standards.memory_bytes());
     throw NothingFits(crew.stopped ? "the search stopped early, and so far " + shortfall : shortfall, findings);
   }
 

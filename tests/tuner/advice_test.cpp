@@ -7,8 +7,11 @@
 #include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/text.hpp"
+#include "sim/job/validity.hpp"
 #include "tests/sim/formats/read_job.hpp"
 #include "tests/tuner/random_change.hpp"
+#include "tuner/remedies.hpp"
+#include "tuner/tuner.hpp"
 
 namespace stepcast::testing {
 namespace {
@@ -123,6 +126,31 @@ TEST_CASE("a change that a flag forbids is not searched, and is refused if asked
                  {"--over", "--overlap-param-gather-with-optimizer-step needs"});
   CHECK_FALSE(
       megatron("--pipeline-model-parallel-size 2 --decoder-first-pipeline-num-layers 7").searches("parallel.pp"));
+}
+
+TEST_CASE("a remedy for too little memory is one that the flags allow") {
+  const auto suggests_recompute = [](const Advised& user) {
+    const FrameworkRules rules = framework_rules(user.read.draft, user.read.job);
+    return std::ranges::any_of(remedies_for(user.read.job, rules),
+                               [](const Remedy& remedy) { return remedy.changes[0].key == "training.recompute"; });
+  };
+  CHECK(suggests_recompute(megatron("")));
+  CHECK_FALSE(suggests_recompute(megatron("--cpu-offloading-num-layers 2")));
+}
+
+TEST_CASE("every trial lists all that it changes") {
+  const Advised user = megatron("--overlap-grad-reduce --ddp-num-buckets 4 --global-batch-size 32");
+  const Job& own = user.read.job;
+  Tuner tuner(own, Cluster(own.cluster), {.space = {.rules = framework_rules(user.read.draft, own)}, .threads = 1});
+  tuner.tune();
+  int resized = 0;
+  for (const Trial& trial : tuner.trials()) {
+    Job job = own;
+    for (const OptionChange& change : trial.changes) set_option(job, change.key, change.to);
+    CHECK(is_valid(job));
+    resized += job.optimizer.megatron.bucket_size > 0 ? 1 : 0;
+  }
+  CHECK(resized > 0);
 }
 
 TEST_CASE("NeMo is told to overlap gradients wherever it overlaps weights") {
