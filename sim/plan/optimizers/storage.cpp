@@ -51,6 +51,14 @@ void add_shared_embedding_gradients(ProgramBuilder& builder) {
                            .lifetime = Lifetime::from_backward});
 }
 
+/// A list's temporaries are still there when its last gradient forms.
+void add_listed_workspace(ProgramBuilder& builder) {
+  const std::int64_t elements = builder.job().model.workspace_bytes / bytes_of(DType::fp32);
+  if (elements == 0) return;
+  builder.upstream_buffer(
+      {.name = "workspace", .item = MemoryItem::gradients, .elements = elements, .lifetime = Lifetime::from_backward});
+}
+
 }  // namespace
 
 std::vector<int> trained_tensors(const ProgramBuilder& builder) {
@@ -118,6 +126,7 @@ void store_remaining_tensors(ProgramBuilder& builder, bool gradients_freed_early
         [](const Tensor& tensor) { return !tensor.frozen; });
   add_fp8_caches(builder);
   add_shared_embedding_gradients(builder);
+  add_listed_workspace(builder);
 }
 
 SlotPool::SlotPool(ProgramBuilder& builder, const Buffer& buffer, std::int64_t slot_elements)

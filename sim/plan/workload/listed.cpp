@@ -11,6 +11,8 @@ namespace stepcast {
 namespace {
 
 constexpr std::int64_t max_step_operations = 200'000'000;
+/// A profile charges the model's code by the layer, and an eager transformer's launches about so many in each pass.
+constexpr int kernels_in_a_layer = 15;
 
 /// In the order of ListedKernel::Kind.
 constexpr std::array<std::string_view, 6> kernel_names{"matrix product",     "convolution", "attention",
@@ -32,6 +34,7 @@ Block listed_block(const Job& job, bool backward, bool first_micro_batch) {
     add(HostWork{HostTask::micro_batch}, "framework");
   }
   const int count = static_cast<int>(tensors.size());
+  int launched = 0;
   for (int step = 0; step < count; ++step) {
     const int index = backward ? step : count - 1 - step;
     const ListedTensor& tensor = tensors[index];
@@ -39,6 +42,7 @@ Block listed_block(const Job& job, bool backward, bool first_micro_batch) {
     const double microseconds = backward ? tensor.backward_us : tensor.forward_us;
     if (microseconds > 0) add(Kernel{TimedWork{microseconds * 1e-6}}, backward ? "backward" : "forward", index);
     for (const ListedKernel& kernel : backward ? tensor.backward : tensor.forward) {
+      if (++launched % kernels_in_a_layer == 0) add(HostWork{HostTask::layer}, "framework");
       add(Kernel{work_of(kernel, job.training)}, kernel_names.at(static_cast<std::size_t>(kernel.kind)), index);
     }
     if (!backward || tensor.frozen) continue;

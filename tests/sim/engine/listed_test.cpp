@@ -38,6 +38,13 @@ TEST_CASE("a list's activations count, and without them the fit is unknown") {
   CHECK_FALSE(stated.fits());
 }
 
+TEST_CASE("a list's workspace is held beside its gradients too") {
+  const auto peak = [](std::string_view model) {
+    return memory_of(listed("elements: 1e9", model, "optimizer: {kind: none}")).peak_bytes;
+  };
+  CHECK(peak("activation_bytes: 1000, workspace_bytes: 1e8") - peak("activation_bytes: 1000") == 100'000'000);
+}
+
 TEST_CASE("shapes and kernels are written as they were read") {
   const Job job = listed(every_kernel, "recorded_micro: 8, recorded_precision: fp16");
   CHECK(job.model.tensors[0].elements == 64 * 3 * 7 * 7);
