@@ -36,13 +36,15 @@ void apply_overrides(const ClusterChoice& choice, ClusterSpec& spec) {
 Fabric fabric_of(ClusterSpec spec, const ClusterChoice& choice) {
   apply_overrides(choice, spec);
   const int gpus_per_node = choice.gpus_per_node > 0 ? choice.gpus_per_node : spec.node.gpus;
-  if (choice.segment_nodes > spec.nvlink.domain_nodes) {
+  // A script that asks for segments may be tried on a cluster without racks.
+  const int segment_nodes = spec.nvlink.domain_nodes > 1 ? choice.segment_nodes : 0;
+  if (segment_nodes > spec.nvlink.domain_nodes) {
     throw InputError(
         fmt::format("cluster.segment_nodes is {}, but an NVLink domain of {} has {}; lower it or leave it out",
                     choice.segment_nodes, spec.name, spec.nvlink.domain_nodes));
   }
   Fabric fabric(std::move(spec), choice.gpus > 0 ? choice.gpus : gpus_per_node, gpus_per_node, choice.slow_links,
-                choice.segment_nodes);
+                segment_nodes);
   const NetworkSpec& network = fabric.spec().network;
   const std::string& name = fabric.spec().name;
   if (network.nodes > 0 && fabric.nodes() > network.nodes) {

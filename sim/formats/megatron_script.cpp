@@ -229,6 +229,10 @@ ScriptJob read_megatron_script(std::string_view text, const std::string& source,
   add_flags(settings, first_flag > 0 ? all.first(first_flag) : all, "launch ");
   add_flags(settings, all.subspan(first_flag), "");
   read_gpus(settings);
+  if (settings.has("sbatch --segment", "cluster.segment_nodes")) {
+    const std::int64_t nodes = last_number(settings, {"sbatch --segment"});
+    if (nodes > 0) settings.derive("cluster.segment_nodes", nodes, "sbatch --segment");
+  }
   read_environment(settings, call, all.first(first_flag));
   note_blind_spots(findings, all.subspan(first_flag), settings.draft().notes);
   const std::string program = first_flag > 0 ? all[first_flag - 1].text : "";

@@ -94,6 +94,8 @@ TEST_CASE("expert groups stay inside a rack") {
   CHECK(experts(76, 1).cluster.segment_nodes == 18);
   CHECK(experts(64, 32).cluster.segment_nodes == 0);
   CHECK(experts(256, 32, "topology: dgx-h100").cluster.segment_nodes == 0);
+  CHECK(seconds_of(experts(16, 8, "topology: dgx-h100, segment_nodes: 16")) ==
+        seconds_of(experts(16, 8, "topology: dgx-h100")));
   check_mentions(input_error_of([] { seconds_of(experts(256, 32, "topology: gb200-nvl72, segment_nodes: 19")); }),
                  {"cluster.segment_nodes", "18"});
 }

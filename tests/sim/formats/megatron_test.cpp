@@ -58,6 +58,11 @@ TEST_CASE("flags have Megatron's defaults, and the last one wins") {
   CHECK(read_job(script("--rampup-batch-size 64 64 1000")).job.batch.rampup->increment == 64);
 }
 
+TEST_CASE("a script's own segment decides how it lies on the racks") {
+  const std::string text = "#SBATCH --segment=8\n" + script("--bf16");
+  CHECK(read_job(text, {"cluster.topology=gb200-nvl72", "cluster.gpus=128"}).job.cluster.segment_nodes == 8);
+}
+
 TEST_CASE("a script has the defaults of the newest release that takes it, or of the one named") {
   const std::string experts = script("--bf16 --num-experts 8");
   CHECK(read_job(experts).job.parallel.grouped_gemm);
