@@ -1,5 +1,7 @@
 """Predicts a distributed training step, tunes its optimizer, and runs the winner."""
 
+from typing import TYPE_CHECKING
+
 from stepcast._commands import calibrate, collective, diagnose, explain, plan, schema, simulate, sweep, topology, tune
 from stepcast._core import version as __version__
 from stepcast._errors import CheckFailure, Error, InputError, MachineError, StepcastWarning
@@ -30,3 +32,15 @@ __all__ = [
     "validate",
     "view",
 ]
+
+# `capture` loads PyTorch, so it is imported on first use, and `import *` leaves it out.
+if TYPE_CHECKING:
+    from stepcast._capture import capture as capture
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "capture":
+            raise AttributeError(f"module 'stepcast' has no attribute {name!r}")
+        from stepcast._capture import capture
+
+        return capture

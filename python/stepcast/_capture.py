@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ._capture_dispatch import as_on_a_gpu
-from ._capture_kernels import TYPE_NAMES, Kernel, tensors_in
-from ._capture_recorder import Recorder
+from stepcast._capture_dispatch import as_on_a_gpu
+from stepcast._capture_kernels import TYPE_NAMES, Kernel, tensors_in
+from stepcast._capture_recorder import Recorder
 
 
 @dataclasses.dataclass(eq=False)

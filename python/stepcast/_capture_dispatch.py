@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ._capture_kernels import tensors_in
+from stepcast._capture_kernels import tensors_in
 
 _aten = torch.ops.aten
 _META = torch.device("meta")

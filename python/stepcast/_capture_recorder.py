@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-from ._capture_kernels import Kernel, has_unknown_arithmetic, kernels_of, only_allocates, tensors_in
+from stepcast._capture_kernels import Kernel, has_unknown_arithmetic, kernels_of, only_allocates, tensors_in
 
 _LARGEST_KNOWN_BYTES = 16 << 20
 _SHAPED_BY_LATER_ARGUMENTS = ("index", "masked_select", "_ctc_loss")

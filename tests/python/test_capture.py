@@ -343,6 +343,7 @@ def test_what_cannot_be_captured_says_why():
     assert F.dropout(torch.empty(2, device="meta", requires_grad=True)).grad_fn.name() == "MulBackward0"
 
 
+@pytest.mark.filterwarnings("ignore:optimizer.bucket_cap_mb")
 @pytest.mark.parametrize("build", [resnet, vit, t5])
 def test_a_captured_job_simulates_tunes_and_is_saved(build, tmp_path):
     job = stepcast.capture(*build())
@@ -357,6 +358,13 @@ def test_a_captured_job_simulates_tunes_and_is_saved(build, tmp_path):
     assert tuned["best"]["step_seconds"] <= tuned["baseline"]["step_seconds"]
     assert tuned["best"]["job"]["model"]["tensors"] == job["model"]["tensors"]
     assert stepcast.simulate(tuned["best"]["job"])["step_seconds"] == pytest.approx(tuned["best"]["step_seconds"])
+
+
+def test_the_executor_runs_the_captured_kernels():
+    job = stepcast.capture(*vit())
+    result = stepcast.run(job, gpus=1, backend="cpu", steps=2, settings={"optimizer.kind": "ddp"})
+    assert (result["steps"], result["skipped_steps"]) == (2, 0)
+    assert "attention ran as its GEMMs" in result["step_seconds_covers"]
 
 
 def measured_passes():
