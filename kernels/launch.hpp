@@ -71,7 +71,8 @@ struct LambApply {
 
 /// Joins the totals of each slot's tiles, in a fixed order.
 struct Combine {
-  enum class Rule { sum, largest, largest_so_far };
+  /// `fp8_scale` stores the scale that suits the largest.
+  enum class Rule { sum, largest, largest_so_far, fp8_scale };
 
   const float* partials = nullptr;
   const int* slot_starts = nullptr;

@@ -77,8 +77,15 @@ STEPCAST_INLINE double share_of_result(const Combine& kernel, int result, int th
   return total;
 }
 
+/// The power of two that lets a weight of this largest magnitude at least double before it saturates.
+STEPCAST_INLINE float fp8_scale_for(float amax) {
+  const float scale = float_of(bits_of(largest_e4m3 / 2 / amax) & 0x7f800000);
+  return scale > 0 && is_finite(scale) ? scale : 1;
+}
+
 STEPCAST_INLINE void store_result(const Combine& kernel, int result, double total) {
-  const float value = static_cast<float>(total) / kernel.divisor;
+  float value = static_cast<float>(total) / kernel.divisor;
+  if (kernel.rule == Combine::Rule::fp8_scale) value = fp8_scale_for(value);
   float& stored = kernel.results[result];
   stored = kernel.rule == Combine::Rule::largest_so_far ? joined<true>(stored, value) : value;
 }

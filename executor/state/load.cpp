@@ -7,6 +7,7 @@
 #include "executor/step/fingerprint.hpp"
 #include "executor/step/shard.hpp"
 #include "kernels/random.hpp"
+#include "kernels/scalars.hpp"
 
 namespace stepcast::executor {
 namespace {
@@ -53,11 +54,9 @@ class Loader {
     return found;
   }
 
-  /// The scale is the power of two that lets the weight at least double before it saturates.
   float start_fp8(const Home& home) {
     const float amax = largest(Field::param, 0, rank_.tensors[tensor_].elements);
-    const float room = kernels::largest_e4m3 / 2 / amax;
-    const float scale = std::isnormal(room) ? std::exp2(std::floor(std::log2(room))) : 1;
+    const float scale = kernels::fp8_scale_for(amax);
     copy_.write(rank_.memory.array({home.partition->fp8_scales, home.placement}), {&scale, 1});
     copy_.write(rank_.memory.array({home.partition->fp8_amaxes, home.placement}), {&amax, 1});
     return scale;

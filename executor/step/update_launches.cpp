@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "executor/step/launches.hpp"
 #include "executor/step/shard.hpp"
 
@@ -45,6 +47,22 @@ Launches rescale(Rank& rank, const Partition& partition, const PlacedTable& plac
   return {copy_kernel(rank, {&kept, 1}), kernels::AdamMaxima{placed.table, old_scales}, combine};
 }
 
+/// Gives each FP8 tensor the scale that suits the amax of its last update. The amax then starts from zero, since
+/// several launches may update one tensor, and each raises it.
+void renew_fp8_scales(Rank& rank, const Partition& partition, const kernels::Control* gate, Launches& launches) {
+  const auto tensors = static_cast<int>(partition.layout.placements.size());
+  std::vector<int> starts(tensors + 1);
+  std::iota(starts.begin(), starts.end(), 0);
+  launches.emplace_back(Combine{.partials = rank.memory.floats(partition.fp8_amaxes),
+                                .slot_starts = rank.arena.copy_of<int>(starts),
+                                .slot_count = tensors,
+                                .rule = Combine::Rule::fp8_scale,
+                                .results = rank.memory.floats(partition.fp8_scales),
+                                .gate = gate});
+  const Segment zeros = copy_segment({}, rank.memory.array({partition.fp8_amaxes}), tensors);
+  launches.emplace_back(kernels::Convert{rank.arena.place({&zeros, 1}, 0, gate).table});
+}
+
 }  // namespace
 
 Launches build(Rank& rank, const BeginUpdate& action) {
@@ -62,15 +80,9 @@ Launches build(Rank& rank, const BeginUpdate& action) {
                                          .group_count = rank.group_count(),
                                          .control = control_at(rank, action.control),
                                          .unscaled_terms = action.unscaled_terms}};
-  // Several launches may update one FP8 tensor, and each raises its amax.
-  std::vector<Segment> amaxes;
   for (const Partition& partition : rank.program.partitions) {
-    if (partition.fp8_amaxes == no_buffer) continue;
-    amaxes.push_back(
-        copy_segment({}, rank.memory.array({partition.fp8_amaxes}), std::ssize(partition.layout.placements)));
-  }
-  if (!amaxes.empty()) {
-    launches.emplace_back(kernels::Convert{rank.arena.place(amaxes, 0, control_at(rank, action.control)).table});
+    if (partition.fp8_amaxes != no_buffer)
+      renew_fp8_scales(rank, partition, control_at(rank, action.control), launches);
   }
   return launches;
 }

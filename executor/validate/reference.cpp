@@ -112,9 +112,15 @@ void Reference::follow_sample(Sample sample) {
   std::iter_swap(order.begin(),
                  std::ranges::min_element(order, {}, [&](int tensor) { return tensors[tensor].elements; }));
   for (const int tensor : order) {
-    if (tensors[tensor].elements > sample.elements && tensor != order.front()) continue;
-    sample.elements -= tensors[tensor].elements;
-    follow(parts_[number_of(sample.rank, tensor)]);
+    Part& own = parts_[number_of(sample.rank, tensor)];
+    // A trust ratio needs the other ranks' shares too.
+    const bool whole = job_.optimizer.kind == OptimizerKind::lamb;
+    const std::int64_t elements = whole ? own.share.whole_elements : own.tensor->elements;
+    if (elements > sample.elements && tensor != order.front()) continue;
+    sample.elements -= elements;
+    for (Part& part : parts_) {
+      if (&part == &own || (whole && part.share.name == own.share.name)) follow(part);
+    }
   }
 }
 
@@ -216,8 +222,8 @@ double Reference::clip_factor(double squares) const {
   return limit > 0 ? std::min(1.0, limit / (std::sqrt(squares) + clip_epsilon)) : 1;
 }
 
-/// Adam or LAMB. It uses up the gradient.
-void Reference::update_with_moments(Part& part, Values& gradient) const {
+/// Adam or LAMB. The gradient becomes the change of the weight, before any rate.
+void Reference::advance_moments(Part& part, Values& gradient) const {
   const Hyperparameters& hyper = job_.optimizer.hyper;
   const auto [beta1, beta2] = hyper.betas;
   const double decay = part.tensor->weight_decay;
@@ -235,18 +241,37 @@ void Reference::update_with_moments(Part& part, Values& gradient) const {
     part.exp_avg[at] = rounded(mean, moments);
     part.exp_avg_sq[at] = rounded(square, moments);
   }
-  double rate = hyper.lr;
-  if (job_.optimizer.kind == OptimizerKind::lamb && (decay != 0 || hyper.use_nvlamb)) {
-    // The trust ratio is that of the model's copy of the weight.
-    const DType copy = job_.optimizer.lamb.e5m2_allgather && updates_ > 1 ? DType::e5m2 : job_.training.model_type();
-    double weights = 0;
-    for (const double weight : part.weight) weights += std::pow(rounded(weight, copy), 2);
-    const double changes = squares_of(change);
-    if (weights > 0 && changes > 0) rate *= std::sqrt(weights / changes);
+}
+
+std::map<std::string, double> Reference::trust_ratios(const std::vector<Values>& changes) const {
+  if (job_.optimizer.kind != OptimizerKind::lamb) return {};
+  // The weight's norm is that of the model's copy.
+  const DType copy = job_.optimizer.lamb.e5m2_allgather && updates_ > 1 ? DType::e5m2 : job_.training.model_type();
+  std::map<std::string, std::pair<double, double>> squares;
+  for (std::size_t number = 0; number < parts_.size(); ++number) {
+    const Part& part = parts_[number];
+    if (part.tensor->weight_decay == 0 && !job_.optimizer.hyper.use_nvlamb) continue;
+    auto& [of_weight, of_change] = squares[part.share.name];
+    for (const double weight : part.weight) of_weight += std::pow(rounded(weight, copy), 2);
+    of_change += squares_of(changes[number]);
   }
-  const DType master = master_type(job_, *part.tensor);
-  for (std::size_t at = 0; at < change.size(); ++at)
-    part.weight[at] = rounded(part.weight[at] - rate * change[at], master);
+  std::map<std::string, double> ratios;
+  for (const auto& [name, sums] : squares) {
+    if (sums.first > 0 && sums.second > 0) ratios[name] = std::sqrt(sums.first / sums.second);
+  }
+  return ratios;
+}
+
+void Reference::apply_changes(const std::vector<Values>& changes) {
+  const std::map<std::string, double> ratios = trust_ratios(changes);
+  for (std::size_t number = 0; number < parts_.size(); ++number) {
+    Part& part = parts_[number];
+    const auto ratio = ratios.find(part.share.name);
+    const double rate = job_.optimizer.hyper.lr * (ratio != ratios.end() ? ratio->second : 1);
+    const DType master = master_type(job_, *part.tensor);
+    for (std::size_t at = 0; at < changes[number].size(); ++at)
+      part.weight[at] = rounded(part.weight[at] - rate * changes[number][at], master);
+  }
 }
 
 void Reference::update_by_sgd(Part& part, const Values& gradient) const {
@@ -270,8 +295,9 @@ double Reference::update(std::int64_t step) {
     if (updates_ == 1 && !is_sparse && inputs_.gradient_variance)
       mark_cancelled(gradient, parts_[number].turns_on_rounding);
     for (double& value : gradient) value *= clip;
-    by_sgd ? update_by_sgd(parts_[number], gradient) : update_with_moments(parts_[number], gradient);
+    by_sgd ? update_by_sgd(parts_[number], gradient) : advance_moments(parts_[number], gradient);
   }
+  if (!by_sgd) apply_changes(reduced.of_parts);
   return std::sqrt(reduced.squares);
 }
 

@@ -71,7 +71,10 @@ class Reference {
   Reduced reduce_densely(std::int64_t step) const;
   Reduced reduce_sparsely(std::int64_t step);
   double clip_factor(double squares) const;
-  void update_with_moments(Part& part, Values& gradient) const;
+  void advance_moments(Part& part, Values& gradient) const;
+  /// By the name of each whole tensor that has one.
+  std::map<std::string, double> trust_ratios(const std::vector<Values>& changes) const;
+  void apply_changes(const std::vector<Values>& changes);
   void update_by_sgd(Part& part, const Values& gradient) const;
 
   /// Parts that a sparse scheme selects among, end to end.

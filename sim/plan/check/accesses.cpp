@@ -70,6 +70,10 @@ class AccessLister {
     read(begin.overflow);
     read(begin.multiplier);
     write(begin.control);
+    for (const Partition& partition : program_.partitions) {
+      for (const BufferId buffer : {partition.fp8_scales, partition.fp8_amaxes})
+        write({buffer, 0, std::ssize(partition.layout.placements)});
+    }
   }
   void operator()(const AdamUpdate& update) {
     read(update.control);
@@ -146,6 +150,7 @@ class AccessLister {
     const Partition& partition = program_.partitions[index];
     touch(index, {partition.master, Order::local}, extent, true);
     touch(index, partition.outgoing, extent, true);
+    read({partition.fp8_scales, 0, std::ssize(partition.layout.placements)});
     write({partition.fp8_amaxes, 0, std::ssize(partition.layout.placements)});
   }
 

@@ -253,6 +253,8 @@ class LambPlanner {
     if (builder_.native()) {
       builder_.kernel({"LAMB moments", stream}, MemoryPass{elements * (20 + gradient)}, moments);
       sum_norms(stream, norms);
+      // Both sums of a tensor that is not split grow by the same factor, which leaves its trust ratio as it is.
+      sum_over_tensor_ranks(builder_, stream, {"tensor norms"}, norms);
       builder_.kernel({"LAMB apply", stream}, MemoryPass{elements * (16 + weight)}, apply);
       return;
     }

@@ -63,6 +63,12 @@ void sum_over_model_ranks(ProgramBuilder& builder, Range squares) {
   }
 }
 
+void sum_over_tensor_ranks(ProgramBuilder& builder, StreamId stream, const Label& label, Range values) {
+  if (builder.job().parallel.tp == 1) return;
+  const ProcessGroup group = model_group(builder, "tensor parallel", {builder.job().parallel.tp, 1});
+  builder.wait(stream, builder.launch(group, stream, label, group.all_reduce(values)));
+}
+
 void send_loss_to_first_stage(ProgramBuilder& builder) {
   const int stages = builder.job().parallel.pp;
   const int stage = builder.program().stage;

@@ -14,6 +14,9 @@ void sum_shared_gradients(ProgramBuilder& builder);
 /// On the main stream: sums over the tensor and pipeline ranks that together hold one copy of the model.
 void sum_over_model_ranks(ProgramBuilder& builder, Range squares);
 
+/// After the work of `stream`, which then waits for it: sums over the ranks among which each tensor is split.
+void sum_over_tensor_ranks(ProgramBuilder& builder, StreamId stream, const Label& label, Range values);
+
 /// NeMo logs the loss on rank 0, which the last stage sends it to.
 void send_loss_to_first_stage(ProgramBuilder& builder);
 
