@@ -43,11 +43,14 @@ std::vector<Flag> run_flags() {
        {"--no-load", "", "Runs the optimizer alone, without the model's forward and backward load"},
        {"--weights", "F", "Starts from the weights of a safetensors file, not from seeded ones"},
        {"--gradients", "F", "Takes the gradients from a safetensors file, not from the seeded generator"},
-       {"--save", "F", "Writes a checkpoint after the last step"},
+       {"--save", "F", "Writes a checkpoint after the last step, or on SIGTERM"},
        {"--resume", "F", "Continues from a checkpoint of any layout and rank count"},
+       {"--drop-state", "", "Lets --resume leave out or round the state that this optimizer does not keep"},
+       {"--overwrite", "", "Lets --save replace weights, or a checkpoint of more steps"},
        {"--trace", "OUT", "Writes the last step's measured timeline, for Perfetto"},
        {"--seed", "N", "Of the generated weights and gradients (0)"},
-       {"--loss-scale-window", "N", "Halves the loss scale on overflow, and doubles it after N steps without"}});
+       {"--loss-scale-window", "N",
+        "Halves the loss scale on overflow, and doubles it after N steps without; 0 fixes it"}});
 }
 
 executor::RunOptions read_run_options(const Arguments& arguments) {
@@ -66,13 +69,17 @@ executor::RunOptions read_run_options(const Arguments& arguments) {
   constexpr int most = std::numeric_limits<int>::max();
   return {.steps = integer("--steps", 0, most, default_steps),
           .seed = static_cast<std::uint64_t>(integer("--seed", 0, most, 0)),
-          .loss_scale_window = static_cast<int>(integer("--loss-scale-window", 1, most, 0)),
+          .loss_scale_window = arguments.has("--loss-scale-window")
+                                   ? std::optional(static_cast<int>(integer("--loss-scale-window", 0, most, 0)))
+                                   : std::nullopt,
           .with_load = !arguments.has("--no-load"),
           .weights = path("--weights"),
           .gradients = path("--gradients"),
           .resume = path("--resume"),
           .save = path("--save"),
-          .trace = path("--trace")};
+          .trace = path("--trace"),
+          .drops_state = arguments.has("--drop-state"),
+          .overwrites = arguments.has("--overwrite")};
 }
 
 std::vector<std::string> words_of(const std::string& command, const Arguments& arguments) {

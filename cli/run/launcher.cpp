@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <utility>
 
 #include "cli/run/rank_notes.hpp"
 #include "cli/run/watchdog.hpp"
@@ -22,6 +23,7 @@ namespace {
 constexpr int not_started_status = 127;
 constexpr int signal_status = 128;
 constexpr int launched_check_status = 4;
+constexpr int launched_stop_status = 5;
 constexpr const char* launched_variable = "STEPCAST_LAUNCHED";
 
 /// Open MPI takes its options from the environment too, where another MPI ignores them. The user's own values stay.
@@ -48,12 +50,16 @@ void configure_open_mpi() {
   prefer("OMPI_MCA_btl_vader_single_copy_mechanism", "none");  // Containers often forbid it.
 }
 
-[[noreturn]] void become_mpiexec(std::vector<std::string> words, const sigset_t& usual_mask) {
-  ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+[[noreturn]] void become_mpiexec(std::vector<std::string> words, bool ranks_save) {
+  ::prctl(PR_SET_PDEATHSIG, SIGINT);
   // Out of the terminal's reach: Ctrl-C and our own signal together would make mpiexec abandon its ranks.
   ::setpgid(0, 0);
   ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-  ::sigprocmask(SIG_SETMASK, &usual_mask, nullptr);
+  // Slurm sends SIGTERM to every process, and mpiexec would answer it by killing its ranks a second later.
+  sigset_t held;
+  sigemptyset(&held);
+  if (ranks_save) sigaddset(&held, SIGTERM);
+  ::sigprocmask(SIG_SETMASK, &held, nullptr);
   std::vector<char*> argv;
   argv.reserve(words.size() + 1);
   for (std::string& word : words) argv.push_back(word.data());
@@ -63,15 +69,18 @@ void configure_open_mpi() {
 }
 
 /// Returns the status as a shell would, or that of the first signal that asked this process to end.
-int await(pid_t child, const sigset_t& signals) {
+int await(pid_t child, const sigset_t& signals, bool ranks_save) {
   int asked = 0;
+  int passed_on = 0;
   int status = 0;
   while (::waitpid(child, &status, WNOHANG) == 0) {
     const timespec a_while{.tv_sec = 1};  // Another thread may have taken the SIGCHLD.
     const int signal = ::sigtimedwait(&signals, nullptr, &a_while);
-    if (signal <= 0 || signal == SIGCHLD || asked != 0) continue;
-    asked = signal;
-    ::kill(child, SIGTERM);
+    if (signal <= 0 || signal == SIGCHLD) continue;
+    if (asked == 0) asked = signal;
+    // mpiexec hands SIGUSR1 to its ranks, and ends them on SIGINT.
+    const int wanted = ranks_save && signal != SIGINT ? SIGUSR1 : SIGINT;
+    if (passed_on != SIGINT && std::exchange(passed_on, wanted) != wanted) ::kill(child, wanted);
   }
   if (asked != 0) std::exit(signal_status + asked);
   return WIFEXITED(status) ? WEXITSTATUS(status) : signal_status + WTERMSIG(status);
@@ -88,7 +97,11 @@ int launched_ranks() {
 
 int check_failure_status() { return std::getenv(launched_variable) != nullptr ? launched_check_status : 1; }
 
-void launch_ranks(int ranks, const std::vector<std::string>& words) {
+int stopped_status() {
+  return std::getenv(launched_variable) != nullptr ? launched_stop_status : signal_status + SIGTERM;
+}
+
+void launch_ranks(int ranks, const std::vector<std::string>& words, bool save) {
   const std::string mpiexec = std::filesystem::exists(STEPCAST_MPIEXEC) ? STEPCAST_MPIEXEC : "mpiexec";
   std::vector<std::string> command{mpiexec, "-n", std::to_string(ranks),
                                    std::filesystem::read_symlink("/proc/self/exe")};
@@ -101,13 +114,11 @@ void launch_ranks(int ranks, const std::vector<std::string>& words) {
   sigaddset(&signals, SIGCHLD);
   std::signal(SIGCHLD, SIG_DFL);
   ::sigprocmask(SIG_BLOCK, &signals, nullptr);
-  sigset_t none;
-  sigemptyset(&none);
   const pid_t child = ::fork();
   if (child < 0) throw MachineError(fmt::format("the ranks cannot be started: {}", std::strerror(errno)));
-  if (child == 0) become_mpiexec(command, none);
+  if (child == 0) become_mpiexec(command, save);
 
-  const int status = await(child, signals);
+  const int status = await(child, signals, save);
   for (int rank = 0; rank < ranks; ++rank) {
     const std::string last = notes.read(rank);
     if (!last.empty())
@@ -116,6 +127,7 @@ void launch_ranks(int ranks, const std::vector<std::string>& words) {
   }
   if (status == 0 || status == 2 || status == 3) std::exit(status);  // The ranks have said why.
   if (status == launched_check_status) std::exit(1);
+  if (status == launched_stop_status) std::exit(signal_status + SIGTERM);
   if (status == not_started_status) {
     throw MachineError(fmt::format("--ranks needs {}, which cannot be started; install it (openmpi-bin)", mpiexec));
   }

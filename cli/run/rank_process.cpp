@@ -102,6 +102,8 @@ void RankProcess::end_together(int status, const std::exception& error) {
   ::_exit(status);
 }
 
+void RankProcess::end_stopped(const std::string& reason) { end_together(stopped_status(), MachineError(reason)); }
+
 /// The peers cannot be told. The launcher ends them, or their own timeouts do.
 void RankProcess::end_alone(const std::exception& error) {
   watchdog_.report(error.what());
@@ -124,7 +126,7 @@ void run_on_ranks(const std::string& command, const Arguments& arguments,
   if (flags.backend == Backend::cuda) {
     if (const auto reason = executor::why_no_cuda()) throw MachineError(*reason);
   }
-  launch_ranks(*flags.ranks, words_of(command, arguments));
+  launch_ranks(*flags.ranks, words_of(command, arguments), command == "run" && arguments.has("--save"));
 }
 
 void export_environment(const Job& job) {

@@ -32,6 +32,12 @@ class RankProcess {
   void expect(const char* activity);
   void note_step(std::int64_t step) { watchdog_.note_step(step); }
 
+  /// From here on, a signal that asks for a stop only sets `asked_to_stop`.
+  void defer_stops() { watchdog_.defer_stops(); }
+  bool asked_to_stop() const { return watchdog_.asked_to_stop(); }
+  /// Ends the process as a shell reports SIGTERM. All ranks must call it.
+  [[noreturn]] void end_stopped(const std::string& reason);
+
  private:
   void join(int ranks);
   void leave();

@@ -30,7 +30,7 @@ std::string what_the_time_covers(const FinishedRun& run) {
 Value measured_sparse_json(const FinishedRun& run) {
   const executor::RunReport& report = run.report;
   const std::int64_t warmup = run.local.job.optimizer.sparse.warmup_steps;
-  const std::int64_t first_update = report.updates - (run.options.steps - report.skipped_steps);
+  const std::int64_t first_update = report.updates - (report.steps - report.skipped_steps);
   Value json = sparse_json(run.local.plan, report.timeline);
   json["received_bytes"] = report.received_bytes;
   if (!report.outcomes.empty())
@@ -56,7 +56,7 @@ void print_as_json(const FinishedRun& run) {
   Value json =
       Value::Object{{"step_seconds", report.step_seconds},
                     {"step_seconds_covers", what_the_time_covers(run)},
-                    {"steps", run.options.steps},
+                    {"steps", report.steps},
                     {"skipped_steps", report.skipped_steps},
                     {"timed_steps", report.timed_steps},
                     {"first_step", report.first_step},
@@ -67,6 +67,8 @@ void print_as_json(const FinishedRun& run) {
                     {"graph", report.used_graph},
                     {"gradient_norm", std::isfinite(report.gradient_norm) ? Value(report.gradient_norm) : Value()},
                     {"loss_scale", report.loss_scale},
+                    {"loss_scale_window", report.loss_scale_window},
+                    {"checkpoint", report.checkpoint.empty() ? Value() : Value(report.checkpoint.string())},
                     {"memory", Value::Object{{"buffer_bytes", report.buffer_bytes},
                                              {"table_bytes", report.table_bytes},
                                              {"load_bytes", report.load_bytes}}},
@@ -82,19 +84,19 @@ void print_as_text(const FinishedRun& run) {
   print_line(fmt::format("Ran {} on {} {} rank{} ({})", name_of(run.local.job.optimizer.kind), ranks,
                          name_of(run.backend), ranks == 1 ? "" : "s", run.device.name));
   Table table;
-  table.add({"Steps",
-             fmt::format("{} from step {}, {} skipped", run.options.steps, report.first_step, report.skipped_steps)});
+  table.add(
+      {"Steps", fmt::format("{} from step {}, {} skipped", report.steps, report.first_step, report.skipped_steps)});
   if (report.timed_steps > 0) {
     table.add({"Step time", fmt::format("{}, measured: the median of {}{}", format_seconds(report.step_seconds),
                                         report.timed_steps, report.used_graph ? ", replayed as a graph" : "")});
     table.add({"Gradient norm", fmt::format("{:.6g} in the last step", report.gradient_norm)});
   }
-  if (run.options.loss_scale_window > 0)
-    table.add({"Loss scale", fmt::format("{:g} for the next step", report.loss_scale)});
+  if (report.loss_scale_window > 0) table.add({"Loss scale", fmt::format("{:g} for the next step", report.loss_scale)});
   table.add({"Memory", fmt::format("{} of buffers and {} of kernel tables on rank 0", format_bytes(report.buffer_bytes),
                                    format_bytes(report.table_bytes))});
-  if (!run.options.save.empty()) table.add({"Checkpoint", "saved to " + run.options.save.string()});
-  if (!run.options.trace.empty()) table.add({"Trace", "saved to " + run.options.trace.string()});
+  if (!run.options.save.empty()) table.add({"Checkpoint", "saved to " + report.checkpoint.string()});
+  if (!run.options.trace.empty() && report.steps == run.options.steps)
+    table.add({"Trace", "saved to " + run.options.trace.string()});
   table.print();
   if (report.timed_steps > 0) print_line(fmt::format("The step time covers {}.", what_the_time_covers(run)));
   if (is_sparse(run.local.plan)) print_sparse(measured_sparse_json(run), report.step_seconds);

@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
@@ -17,6 +19,13 @@ executor::LocalJob prepare(const Arguments& arguments, const executor::RunOption
   return local;
 }
 
+void require_an_update(const executor::RunReport& report) {
+  if (report.steps == 0 || report.skipped_steps < report.steps) return;
+  throw CheckFailure(fmt::format(
+      "every step was skipped, so the weights did not change: no gradient was finite. Check the gradients{}",
+      report.loss_scale > 1 ? ", or lower training.loss_scale" : ""));
+}
+
 void run_steps(const Arguments& arguments, executor::RunOptions options, RankProcess& process) {
   executor::Network& network = process.network();
   const int ranks_per_node = executor::ranks_on_first_host(network);
@@ -29,7 +38,9 @@ void run_steps(const Arguments& arguments, executor::RunOptions options, RankPro
   executor::Device& device = process.open_device(backend);
 
   std::optional<Progress> progress(std::in_place, "Running steps");
+  if (!options.save.empty()) options.asked_to_stop = [&] { return process.asked_to_stop(); };
   options.on_step = [&](std::int64_t done) {
+    if (options.asked_to_stop) process.defer_stops();
     process.note_step(done);
     process.expect(done < options.steps ? "a step" : nullptr);
     if (process.speaks()) progress->update(done, options.steps);
@@ -37,6 +48,11 @@ void run_steps(const Arguments& arguments, executor::RunOptions options, RankPro
   const executor::RunReport report = executor::run_job(local, options, network, device);
   progress.reset();
   if (process.speaks()) print_run({local, options, backend, device.info(), report}, arguments.json);
+  if (report.steps < options.steps) {
+    process.end_stopped(fmt::format("told to end after {} of {} steps; continue with --resume {}", report.steps,
+                                    options.steps, report.checkpoint.string()));
+  }
+  require_an_update(report);
 }
 
 void run(const Arguments& arguments) {

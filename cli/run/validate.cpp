@@ -83,6 +83,7 @@ Request read_request(const Arguments& arguments, int ranks, bool writer) {
   const LoadedJob loaded = load_job(arguments, {.gpus = request.options.rehearses});
   executor::LocalJob& local = request.local =
       executor::plan_locally(loaded.draft, request.options.rehearses ? loaded.job.cluster.gpus : ranks, ranks);
+  request.options.training.automatic_loss_scale = local.automatic_loss_scale;
   executor::require_checkable(local.job, local.plan, request.options.training);
   for (std::string& warning : executor::check_files(local.plan, request.options.training, writer))
     local.notes.warnings.push_back(std::move(warning));
@@ -187,6 +188,8 @@ Command validate_command() {
            {"--gradients", "F", "Takes their gradients from a safetensors file, not from the seeded generator"},
            {"--save", "F", "Writes a checkpoint of your own settings after them, as run would"},
            {"--resume", "F", "Continues them from a checkpoint of any layout and rank count"},
+           {"--drop-state", "", "Lets --resume leave out or round the state that this optimizer does not keep"},
+           {"--overwrite", "", "Lets --save replace weights, or a checkpoint of more steps"},
            {"--seed", "N", "Of the generated weights and gradients (0)"},
            {"--rehearse", "", "Runs rank 0 of the whole job alone, with stand-ins for the collectives"},
            {"--trace", "OUT", "Where the measured timeline goes (validate.json), with the predicted one beside it"}}),

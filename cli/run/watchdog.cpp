@@ -26,7 +26,7 @@ constexpr std::chrono::milliseconds note_interval{50};
 sigset_t ending_signals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
     struct sigaction action{};
     ::sigaction(signal, nullptr, &action);
     if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);  // nohup
@@ -104,7 +104,9 @@ void Watchdog::keep_watch(const std::stop_token& stop) {
     if (stop.stop_requested()) return;
     const int signal = ::sigtimedwait(&signals, nullptr, &tick);
     if (signal == SIGINT) exit_status_ = 128 + SIGINT;
-    reason = signal > 0 ? fmt::format("told to end ({})", ::strsignal(signal)) : overdue();
+    const bool defers = signal > 0 && signal != SIGINT && defers_stops_;
+    if (defers) asked_to_stop_ = true;
+    reason = signal > 0 && !defers ? fmt::format("told to end ({})", ::strsignal(signal)) : overdue();
   }
   // Asking a hung driver for the last collective can hang too.
   const std::future<void> reporting = std::async(std::launch::async, [&] {

@@ -32,6 +32,10 @@ class Watchdog {
   void expect_nothing();
   void note_step(std::optional<std::int64_t> step);
 
+  /// From here on, any ending signal but Ctrl-C is only noted.
+  void defer_stops() { defers_stops_ = true; }
+  bool asked_to_stop() const { return asked_to_stop_; }
+
   /// Prints why the rank ends, unless that has been said.
   void report(std::string_view reason);
   /// 3, or as a shell reports Ctrl-C.
@@ -55,6 +59,8 @@ class Watchdog {
   const char* activity_ = nullptr;
   Clock::time_point deadline_;
   std::atomic<int> exit_status_ = 3;
+  std::atomic<bool> defers_stops_ = false;
+  std::atomic<bool> asked_to_stop_ = false;
   std::jthread thread_;
   std::jthread note_taker_;
 };

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
+
 #include "executor/state/shares.hpp"
 #include "executor/step/fingerprint.hpp"
 #include "kernels/random.hpp"
@@ -54,6 +56,21 @@ void Gradients::write_from_file(int tensor, const std::string& name) {
     copy_.round(values, model_type_, loss_scale);
     copy_.write(rank_.memory.gradient(tensor).from(first), values);
   });
+}
+
+float largest_gradient(Rank& rank, TensorFile& file) {
+  const std::string own = fmt::format("/rank{}/", rank.number);
+  HostCopy pieces(rank.device);
+  float largest = 0;
+  for (const auto& entry : file.entries()) {
+    if (entry.first.find(own) == std::string::npos) continue;
+    file.require(entry.first, entry.second.elements);
+    pieces.for_pieces(entry.second.elements, [&](std::int64_t first, std::span<float> values) {
+      file.read(entry.first, first, values);
+      for (const float value : values) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
+    });
+  }
+  return largest;
 }
 
 std::optional<std::string> require_gradients(const Plan& plan, const TensorFile& file, std::int64_t first_step,

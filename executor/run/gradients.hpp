@@ -49,6 +49,9 @@ class Gradients {
   std::vector<kernels::Launch> draws_;
 };
 
+/// The largest finite magnitude among a rank's gradients, in all steps of the file.
+float largest_gradient(Rank& rank, TensorFile& file);
+
 /// Throws an InputError unless the file serves every rank for so many steps from `first_step`. A single tensor that
 /// it lacks is a missing gradient and counts as zeros; returns a warning if there are any.
 std::optional<std::string> require_gradients(const Plan& plan, const TensorFile& file, std::int64_t first_step,

@@ -77,6 +77,10 @@ LocalJob plan_locally(JobDraft draft, int ranks, int ranks_per_node) {
     ranks_per_node = ranks <= ranks_per_node ? ranks : std::gcd(ranks, ranks_per_node);
   }
   job.training.software = Software::native;
+  // Unscaled, fp16 rounds a gradient below 3e-8 to zero.
+  local.automatic_loss_scale =
+      job.training.precision == Precision::fp16 && draft.find("training.loss_scale") == nullptr;
+  if (local.automatic_loss_scale) job.training.loss_scale = first_automatic_loss_scale;
   require_valid(job, draft, ranks_per_node);
   local.plan = make_plan(job, ranks_per_node);
   const Notes& planned = local.plan.notes;

@@ -7,11 +7,16 @@
 
 namespace stepcast::executor {
 
+/// Where an automatic loss scale starts, as in PyTorch's GradScaler, and its window, as in Megatron-LM.
+inline constexpr double first_automatic_loss_scale = 65536;
+inline constexpr int automatic_loss_scale_window = 1000;
+
 /// A job as the executor runs it.
 struct LocalJob {
   Job job;
   Plan plan;
   Notes notes;
+  bool automatic_loss_scale = false;  ///< The job is in fp16 and states none.
 };
 
 /// Plans the job for `ranks` ranks under the `native` profile. A job for another number of GPUs is rescaled, with a

@@ -158,6 +158,19 @@ void add_sparse_metadata(const Rank& rank, std::int64_t updates, Metadata& metad
   metadata[settings_key] = settings_of(*rank.program.sparse);
 }
 
+bool is_residual(const std::string& name) { return name.starts_with("residual/"); }
+
+std::vector<std::string> loaded_residuals(const Plan& plan, const TensorFile& file) {
+  const Program& program = plan.programs.front();
+  if (!has_residuals(program)) return {};
+  std::vector<std::string> names;
+  for (const Placement& placement : program.partitions.front().layout.placements) {
+    const Tensor& tensor = plan.stage_of(program).tensors[placement.tensor];
+    for (int rank = saved_ranks(file, tensor) - 1; rank >= 0; --rank) names.push_back(residual_name(rank, tensor));
+  }
+  return names;
+}
+
 void require_sparse_state(const Plan& plan, const TensorFile& file) {
   const Program& program = plan.programs.front();
   if (!has_residuals(program)) return;

@@ -26,6 +26,10 @@ std::vector<RankTensor> sparse_tensors(const Rank& rank, std::int64_t updates);
 /// Names the settings under which the thresholds and regions hold.
 void add_sparse_metadata(const Rank& rank, std::int64_t updates, Metadata& metadata);
 
+bool is_residual(const std::string& name);
+/// The names of the file's residuals that `load_sparse_state` reads.
+std::vector<std::string> loaded_residuals(const Plan& plan, const TensorFile& file);
+
 /// Throws an InputError unless `load_sparse_state` would succeed.
 void require_sparse_state(const Plan& plan, const TensorFile& file);
 /// The residuals of another number of ranks are dealt out so that their mean stays. Where the file's thresholds do

@@ -12,6 +12,8 @@ namespace stepcast::executor {
 namespace {
 
 constexpr const char* version_key = "stepcast_checkpoint_version";
+constexpr const char* window_key = "loss_scale_window";
+constexpr const char* setting_key = "loss_scale_is_setting";
 
 [[noreturn]] void refuse_counter(const TensorFile& file, const char* key) {
   throw InputError({file.name()}, fmt::format("its metadata lacks a valid \"{}\"; use an undamaged checkpoint", key));
@@ -70,6 +72,21 @@ kernels::Counters counters_of(const TensorFile& file) {
           .loss_scale = static_cast<float>(loss_scale),
           .clean_steps =
               static_cast<std::int32_t>(count_of(file, "clean_steps", std::numeric_limits<std::int32_t>::max() - 1))};
+}
+
+void add_loss_scale_metadata(SavedLossScale scale, Metadata& metadata) {
+  if (scale.window > 0) metadata[window_key] = std::to_string(scale.window);
+  if (scale.is_setting) metadata[setting_key] = "true";
+}
+
+SavedLossScale saved_loss_scale(const TensorFile& file) {
+  const bool adapts = file.metadata().contains(window_key);
+  return {adapts ? static_cast<int>(count_of(file, window_key, std::numeric_limits<int>::max())) : 0,
+          text_of(file, setting_key) == "true"};
+}
+
+std::optional<std::int64_t> saved_steps(const TensorFile& file) {
+  return file.metadata().contains(version_key) ? parse_integer(text_of(file, "steps")) : std::nullopt;
 }
 
 Checksum::Checksum(const kernels::Counters& counters) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,6 +24,21 @@ std::span<const Field> fields_of(const Plan& plan, const WholeTensor& whole);
 Metadata metadata_of(const kernels::Counters& counters);
 /// Throws an InputError for another format or version.
 kernels::Counters counters_of(const TensorFile& file);
+
+/// How the saved loss scale came about.
+struct SavedLossScale {
+  int window = 0;
+  bool is_setting = false;  ///< It is the job's own and fixed, and so no state that a resumed run must keep.
+};
+void add_loss_scale_metadata(SavedLossScale scale, Metadata& metadata);
+SavedLossScale saved_loss_scale(const TensorFile& file);
+/// The `steps` of a checkpoint of any version; nothing for another file.
+std::optional<std::int64_t> saved_steps(const TensorFile& file);
+
+/// Whether training can go on from the value. A second moment that has overflowed only stills its weight.
+inline bool is_usable(Field field, float value) {
+  return field == Field::exp_avg_sq ? value >= 0 : std::isfinite(value);
+}
 
 /// The CRC-32 of the counters as text, followed by the file's data.
 class Checksum {

@@ -7,6 +7,7 @@
 #include "executor/sparse/state.hpp"
 #include "executor/state/checkpoint.hpp"
 #include "executor/state/checkpoint_format.hpp"
+#include "executor/state/checkpoint_values.hpp"
 #include "sim/job/units.hpp"
 
 namespace stepcast::executor {
@@ -68,21 +69,26 @@ kernels::Counters require_checkpoint(const Plan& plan, const TensorFile& file) {
   return counters;
 }
 
-std::int64_t load_checkpoint(Rank& rank, const std::filesystem::path& path) {
+std::int64_t load_checkpoint(Rank& rank, const std::filesystem::path& path, ResumeOptions options) {
   rank.device.finish_all();
   std::optional<TensorFile> file;
   kernels::Counters counters;
   together(rank.network, [&] { counters = require_checkpoint(rank.plan, file.emplace(path)); });
   verify(*file, counters, rank.network);
   together(rank.network, [&] {
+    if (options.restarts_loss_scale || saved_loss_scale(*file).is_setting) {
+      counters.loss_scale = static_cast<float>(rank.plan.loss_scale);
+      counters.clean_steps = 0;
+    }
+    check_checkpoint_values(rank, *file, options.drops_state);
+  });
+  together(rank.network, [&] {
     const auto source = [&](Field field, int tensor, std::int64_t first, std::span<float> values) {
       const Share share = share_of(rank.plan, rank.number, tensor);
       file->read(checkpoint_name(field, share.name), share.offset + first, values);
     };
-    load_state(rank, source, {.with_moments = true, .was_updated = counters.updates > 0});
+    load_state(rank, source, {.with_moments = true, .was_updated = counters.updates > 0, .source = file->name()});
     load_sparse_state(rank, *file, counters.updates);
-    // A fixed loss scale is a setting, not state.
-    if (rank.options.loss_scale_window == 0) counters.loss_scale = rank.read_counters().loss_scale;
     rank.write_counters(counters);
   });
   return counters.steps;

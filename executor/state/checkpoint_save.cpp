@@ -1,3 +1,6 @@
+#include <fmt/core.h>
+
+#include <algorithm>
 #include <exception>
 #include <optional>
 
@@ -26,12 +29,12 @@ class Saver {
     on_writer([&] { file_.emplace(path).append(header()); });
     for (const WholeTensor& whole : wholes_) {
       for (const Field field : fields_of(rank_.plan, whole)) {
-        for (const WholeTensor::Part& part : whole.parts) save(part, field);
+        for (const WholeTensor::Part& part : whole.parts) save(whole, part, field);
       }
       meet();
     }
     for (const RankTensor& own : rank_tensors_) {
-      pass_on(own.owner, own.elements, own.read);
+      pass_on(own.owner, own.elements, own.read, [](std::span<const float>) {});
       meet();
     }
     on_writer([&] {
@@ -65,33 +68,48 @@ class Saver {
     }
     for (const RankTensor& own : rank_tensors_) tensors.push_back({own.name, own.elements});
     Metadata metadata = metadata_of(counters_);
+    const int window = rank_.options.loss_scale_window;
+    add_loss_scale_metadata({window, window == 0 && counters_.loss_scale == static_cast<float>(rank_.plan.loss_scale)},
+                            metadata);
     add_sparse_metadata(rank_, counters_.updates, metadata);
     metadata[checksum_key] = checksum_.text();
     return tensor_file_header(tensors, metadata);
   }
 
-  void save(const WholeTensor::Part& part, Field field) {
+  void save(const WholeTensor& whole, const WholeTensor::Part& part, Field field) {
+    const auto check = [&](std::span<const float> values) {
+      if (failure_ || std::ranges::all_of(values, [&](float value) { return is_usable(field, value); })) return;
+      failure_ = std::make_exception_ptr(
+          CheckFailure(fmt::format("\"{}\" is no longer finite, so no checkpoint was written; {}",
+                                   checkpoint_name(field, whole.name), advice_on_divergence)));
+    };
     const Program& program = rank_.plan.program_of(part.rank);
     const Home& home = homes_[&program - rank_.plan.programs.data()][part.tensor];
     if (home.partition == nullptr) {
-      return pass_on(part.rank, program.storage[part.tensor].weight.elements,
-                     [&](std::int64_t first, std::span<float> values) {
-                       copy_.read(rank_.memory.weight(part.tensor).from(first), values);
-                     });
+      return pass_on(
+          part.rank, program.storage[part.tensor].weight.elements,
+          [&](std::int64_t first, std::span<float> values) {
+            copy_.read(rank_.memory.weight(part.tensor).from(first), values);
+          },
+          check);
     }
     const ShardLayout& layout = home.partition->layout;
     for (const Fragment& fragment : layout.fragments(home.extent())) {
       const int owner = layout.owners.group_of(part.rank).member(fragment.owner);
-      pass_on(owner, fragment.elements, [&](std::int64_t first, std::span<float> values) {
-        const kernels::Segment shard = shard_segment(rank_, *home.partition, fragment);
-        read_field(rank_, copy_, *home.partition, kernels::part_of(shard, first, std::ssize(values)), field, values);
-      });
+      pass_on(
+          owner, fragment.elements,
+          [&](std::int64_t first, std::span<float> values) {
+            const kernels::Segment shard = shard_segment(rank_, *home.partition, fragment);
+            read_field(rank_, copy_, *home.partition, kernels::part_of(shard, first, std::ssize(values)), field,
+                       values);
+          },
+          check);
     }
   }
 
-  /// Takes the owner's elements to the file, a piece at a time.
-  template <class Read>
-  void pass_on(int owner, std::int64_t elements, const Read& read_piece) {
+  /// Takes the owner's elements to the file, a piece at a time. Rank 0 shows each piece to `check`.
+  template <class Read, class Check>
+  void pass_on(int owner, std::int64_t elements, const Read& read_piece, const Check& check) {
     if (rank_.number != owner && rank_.number != 0) return;
     copy_.for_pieces(elements, [&](std::int64_t first, std::span<float> values) {
       const std::span bytes = std::as_writable_bytes(values);
@@ -101,7 +119,9 @@ class Saver {
                           : rank_.network.send(host_channel, 0, bytes);
         settle(rank_.network, "a piece of the checkpoint");
       }
-      if (rank_.number == 0) append(bytes);
+      if (rank_.number != 0) return;
+      check(values);
+      append(bytes);
     });
   }
 

@@ -1,6 +1,9 @@
 #include "executor/state/load.hpp"
 
+#include <fmt/core.h>
+
 #include <cmath>
+#include <limits>
 
 #include "executor/state/host_copy.hpp"
 #include "executor/state/shares.hpp"
@@ -15,9 +18,14 @@ namespace {
 /// A uniform distribution of this half-width has the standard deviation 0.02, with which transformers start.
 constexpr float seeded_weight_amplitude = 0.0346F;
 
+/// The least magnitude that the type stores as an infinity. An FP8 weight is scaled to fit.
+float overflow_of(kernels::Type type) {
+  return type == kernels::Type::fp16 ? 65520.0F : std::numeric_limits<float>::infinity();
+}
+
 class Loader {
  public:
-  Loader(Rank& rank, const StateSource& source, LoadOptions options)
+  Loader(Rank& rank, const StateSource& source, const LoadOptions& options)
       : rank_(rank), source_(source), options_(options), copy_(rank.device) {}
 
   void load(int tensor, const Home& home) {
@@ -62,6 +70,16 @@ class Loader {
     return scale;
   }
 
+  void require_below(float limit, std::int64_t first, std::span<const float> values) const {
+    const auto odd = std::ranges::find_if_not(values, [=](float value) { return std::abs(value) < limit; });
+    if (odd == values.end()) return;
+    const Share share = share_of(rank_.plan, rank_.number, tensor_);
+    const std::string problem = fmt::format(
+        "element {} of the weight \"{}\" is {}{}", share.offset + first + (odd - values.begin()), share.name, *odd,
+        std::isfinite(*odd) ? ", which fp16 cannot hold; use bf16 or fp32" : "; start from finite weights");
+    throw options_.source.empty() ? InputError(problem) : InputError({options_.source}, problem);
+  }
+
   void load_model_weight(const Partition* partition, float fp8_scale) {
     const Array weight = rank_.memory.weight(tensor_);
     const kernels::Type gathered =
@@ -69,6 +87,7 @@ class Loader {
     const bool was_split = partition != nullptr && partition->master_format == MasterFormat::remainders &&
                            (options_.was_updated || weight.type == gathered);
     read(Field::param, 0, rank_.tensors[tensor_].elements, [&](std::int64_t first, std::span<float> values) {
+      require_below(std::min(overflow_of(weight.type), overflow_of(gathered)), first, values);
       if (was_split) {
         for (float& value : values) value = kernels::from_bf16(kernels::high_half(value));
       } else if (options_.was_updated && gathered != weight.type) {
@@ -106,7 +125,7 @@ class Loader {
 
   Rank& rank_;
   const StateSource& source_;
-  LoadOptions options_;
+  const LoadOptions& options_;
   HostCopy copy_;
   int tensor_ = 0;
 };
@@ -153,7 +172,7 @@ bool draw_on_device(Rank& rank, int tensor, const Home& home, std::uint64_t seed
   return true;
 }
 
-void load_tensors(Rank& rank, const StateSource& source, LoadOptions options,
+void load_tensors(Rank& rank, const StateSource& source, const LoadOptions& options,
                   const std::function<bool(int, const Home&)>& load_otherwise) {
   forget_last_verdict(rank);
   Loader loader(rank, source, options);
@@ -175,7 +194,7 @@ Array state_scale(const Rank& rank, const Partition& partition, const kernels::S
       {partition.state_scales, std::ssize(all_fields) * shard.scale_slot + static_cast<int>(field), 1});
 }
 
-void load_state(Rank& rank, const StateSource& source, LoadOptions options) {
+void load_state(Rank& rank, const StateSource& source, const LoadOptions& options) {
   load_tensors(rank, source, options, [](int, const Home&) { return false; });
 }
 
@@ -212,10 +231,31 @@ void require_weights(const Plan& plan, const TensorFile& file) {
 
 void load_weights(Rank& rank, TensorFile& file) {
   require_weights(rank.plan, file);
-  load_state(rank, [&](Field, int tensor, std::int64_t first, std::span<float> values) {
-    const Share share = share_of(rank.plan, rank.number, tensor);
-    file.read(weight_prefix(file, share.name) + share.name, share.offset + first, values);
-  });
+  load_state(rank,
+             [&](Field, int tensor, std::int64_t first, std::span<float> values) {
+               const Share share = share_of(rank.plan, rank.number, tensor);
+               file.read(weight_prefix(file, share.name) + share.name, share.offset + first, values);
+             },
+             {.source = file.name()});
+}
+
+void require_finite_weights(Rank& rank) {
+  std::vector<kernels::Segment> segments;
+  for (const Partition& partition : rank.program.partitions) {
+    for (const Fragment& fragment : rank.own_fragments(partition.layout, partition.layout.whole())) {
+      const kernels::Segment shard = shard_segment(rank, partition, fragment);
+      segments.push_back(copy_segment({shard.output, shard.formats.output}, {}, shard.elements));
+    }
+  }
+  if (segments.empty()) return;
+  const PlacedTable placed = rank.arena.place(segments, 1);
+  auto* sum = rank.arena.zeros<float>(1);
+  rank.device.launch(kernels::Squares{placed.table}, Stream::main);
+  rank.device.launch(rank.arena.combine(placed, 1, sum, 0, 1), Stream::main);
+  float squares = 0;
+  HostCopy(rank.device).read({sum}, {&squares, 1});
+  if (!std::isfinite(squares))
+    throw CheckFailure(fmt::format("the weights are no longer finite, so nothing was saved; {}", advice_on_divergence));
 }
 
 }  // namespace stepcast::executor

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <span>
+#include <string>
 
 #include "executor/state/host_copy.hpp"
 #include "executor/state/safetensors.hpp"
@@ -37,16 +38,22 @@ using StateSource = std::function<void(Field field, int tensor, std::int64_t fir
 struct LoadOptions {
   bool with_moments = false;  ///< Otherwise they are left as they are.
   bool was_updated = false;   ///< The model's weights have been through a gather, and so through its type.
+  std::string source;         ///< The file that an error names.
 };
 
 // These set the model's weights, the outgoing weights and the master weights. They talk to no other rank, and the
-// rank's streams must be idle.
+// rank's streams must be idle. A weight that is not finite in the model's type is an InputError.
 
-void load_state(Rank& rank, const StateSource& source, LoadOptions options = {});
+void load_state(Rank& rank, const StateSource& source, const LoadOptions& options = {});
 void load_seeded_weights(Rank& rank, std::uint64_t seed);
 /// From a weights file, or from the `param/` tensors of a checkpoint.
 void load_weights(Rank& rank, TensorFile& file);
 /// Throws an InputError unless `load_weights` would succeed on every rank.
 void require_weights(const Plan& plan, const TensorFile& file);
+
+inline constexpr const char* advice_on_divergence = "lower optimizer.lr, or raise optimizer.eps";
+
+/// Throws a CheckFailure if an update has left one of the rank's own weights not finite. Its streams must be idle.
+void require_finite_weights(Rank& rank);
 
 }  // namespace stepcast::executor

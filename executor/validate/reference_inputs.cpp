@@ -10,6 +10,7 @@
 #include "executor/state/checkpoint_format.hpp"
 #include "kernels/cpu/run.hpp"
 #include "kernels/random.hpp"
+#include "kernels/scalars.hpp"
 #include "sim/plan/sparse/layout.hpp"
 
 namespace stepcast::executor {
@@ -81,7 +82,12 @@ ReferenceInputs inputs_of_run(const Rank& rank, const Plan& plan, DType model_ty
   const SharedFile gradients = open_if_named(options.gradients);
   const std::uint64_t seed = options.seed;
 
-  ReferenceInputs inputs{.updates = rank.read_counters().updates};
+  const auto counters = std::make_shared<kernels::Counters>(rank.read_counters());
+  ReferenceInputs inputs{.updates = counters->updates};
+  inputs.after_step = [counters, window = rank.options.loss_scale_window](bool skipped) {
+    counters->skipped = skipped ? 1 : 0;
+    if (window > 0) kernels::adapt_loss_scale(*counters, window);
+  };
   inputs.start = [=](Field field, const Share& share, std::span<float> values) {
     if (field != Field::param && !resumes) return;
     if (!first) return draw_seeded_weights(share, seed, 0, values);
@@ -96,7 +102,7 @@ ReferenceInputs inputs_of_run(const Rank& rank, const Plan& plan, DType model_ty
     } else if (!read_if_present(*gradients, gradient_name(step, holder, tensor), 0, values)) {
       std::ranges::fill(values, 0);
     }
-    round_as_stored(values, kernel_type(model_type), static_cast<float>(plan.loss_scale));
+    round_as_stored(values, kernel_type(model_type), counters->loss_scale);
   };
   if (!gradients) inputs.gradient_variance = seeded_gradient_amplitude * seeded_gradient_amplitude / 3;
   if (const auto& sparse = rank.program.sparse; resumes && sparse) {

@@ -17,6 +17,8 @@ struct ReferenceInputs {
   std::function<void(Field field, const Share& share, std::span<float> values)> start;
   /// What a rank's backward pass yields for one of its tensors, without the loss scale.
   std::function<void(std::int64_t step, int rank, int tensor, std::span<float> values)> gradient;
+  /// Optional. Hears after each step whether it was skipped, which moves the loss scale.
+  std::function<void(bool skipped)> after_step;
   /// Of an element, where the gradients are independent noise.
   std::optional<double> gradient_variance;
   std::int64_t updates = 0;  ///< Before the first step.

@@ -105,14 +105,16 @@ class WeightChecker {
 
   void compute_reference(const Rank& loaded, std::int64_t first_step) {
     const double affordable = most_draws / static_cast<double>(check_.steps) / believed_.job.replica_count();
+    const ReferenceInputs inputs = inputs_of_run(loaded, believed_.plan, believed_.job.training.model_type(), options_);
     reference_.emplace(
-        believed_.job, believed_.plan,
-        inputs_of_run(loaded, believed_.plan, believed_.job.training.model_type(), options_),
+        believed_.job, believed_.plan, inputs,
         Reference::Sample{loaded.number, std::min(most_elements, static_cast<std::int64_t>(affordable))});
     check_.compared_elements = reference_->followed_elements();
     for (std::int64_t step = first_step; step < first_step + check_.steps; ++step) {
       machine_.begin("computing the reference");
-      if (is_spoilt(step) || !std::isfinite(reference_->update(step))) ++check_.skipped_steps;
+      const bool skipped = is_spoilt(step) || !std::isfinite(reference_->update(step));
+      check_.skipped_steps += skipped ? 1 : 0;
+      inputs.after_step(skipped);
     }
   }
 
@@ -120,7 +122,8 @@ class WeightChecker {
     machine_.begin("loading the weights");
     const std::unique_ptr<Device> device = machine_.open();
     Rank rank(local.plan, machine_.network, *device,
-              {.agreement = fmt::format("{} {} {} {} {}", check_.steps, options_.seed, check_.planted_overflow,
+              {.loss_scale_window = loss_scale_window_of(options_, machine_.network),
+               .agreement = fmt::format("{} {} {} {} {}", check_.steps, options_.seed, check_.planted_overflow,
                                         options_.resume.empty(), saves)});
     Runner runner(rank);
     Gradients gradients(rank, local.job.training.model_type(), options_.seed, open_gradients(options_));
