@@ -10,7 +10,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(STEPCAST_HAS_CUDA)
-  target_sources(stepcast_kernels PRIVATE cuda/run.cu cuda/sparse.cu cuda/loads.cu)
+  target_sources(stepcast_kernels PRIVATE cuda/run.cu cuda/sparse.cu cuda/loads.cu cuda/architectures.cu)
   target_compile_options(stepcast_kernels PRIVATE $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${STEPCAST_WERROR}>>:-Werror=all-warnings>)
   target_link_libraries(stepcast_kernels PUBLIC CUDA::cudart_static)
 endif()

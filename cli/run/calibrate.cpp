@@ -15,9 +15,9 @@
 namespace stepcast::cli {
 namespace {
 
-LoadedJob read_input(const Arguments& arguments, int ranks) {
+LoadedJob read_input(const Arguments& arguments, const JobDraft& draft, int ranks) {
   output_path(arguments, "--output");
-  LoadedJob loaded{.draft = load_draft(arguments)};
+  LoadedJob loaded{.draft = draft};
   if (loaded.draft.find("cluster.gpus") == nullptr) loaded.draft.set("cluster.gpus", ranks, {"--ranks"});
   loaded.job = resolve(loaded.draft, loaded.notes, {.model = false, .topology = false});
   loaded.notes.assumptions.clear();
@@ -42,8 +42,8 @@ ClusterSpec gpu_cluster(const executor::Machine& machine, const ClusterChoice& n
 
 void calibrate_on(const Arguments& arguments, RankProcess& process) {
   LoadedJob loaded;
-  executor::together(process.network(), [&] { loaded = read_input(arguments, process.network().size()); });
-  export_environment(loaded.job);
+  executor::together(process.network(),
+                     [&] { loaded = read_input(arguments, process.draft(), process.network().size()); });
   std::optional<Progress> progress(std::in_place, "Measuring the machine");
   std::int64_t activities = 0;
   const executor::Machine machine = process.machine([&] { progress->update(++activities); });
@@ -62,7 +62,7 @@ void calibrate_on(const Arguments& arguments, RankProcess& process) {
 
 void calibrate_machine(const Arguments& arguments) {
   run_on_ranks(
-      "calibrate", arguments, [&](int ranks) { read_input(arguments, ranks); },
+      "calibrate", arguments, [&](const JobDraft& draft, int ranks) { read_input(arguments, draft, ranks); },
       [&](RankProcess& process) { calibrate_on(arguments, process); });
 }
 

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <fstream>
 #include <utility>
 
 #include "cli/run/rank_notes.hpp"
@@ -25,6 +26,41 @@ constexpr int signal_status = 128;
 constexpr int launched_check_status = 4;
 constexpr int launched_stop_status = 5;
 constexpr const char* launched_variable = "STEPCAST_LAUNCHED";
+
+bool is_set(const char* name) { return std::getenv(name) != nullptr; }
+
+std::optional<std::int64_t> integer_variable(const char* name) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? parse_integer(text) : std::nullopt;
+}
+
+/// False only for a process that is known to have no controlling terminal.
+bool may_have_terminal(std::int64_t process) {
+  std::string line;
+  if (!std::getline(std::ifstream(fmt::format("/proc/{}/stat", process)), line)) return true;
+  constexpr std::size_t terminal_field = 5;  // From the end of the program's name, which may hold spaces.
+  const std::vector<std::string_view> fields = split(std::string_view(line).substr(line.rfind(')')), ' ');
+  return fields.size() <= terminal_field || fields[terminal_field] != "0";
+}
+
+/// A command that is typed in the shell of `srun --pty` inherits the variables of that step without being one of its
+/// tasks. The tasks of a further srun inherit SLURM_PTY_PORT in turn, but no terminal.
+bool is_in_slurm_shell() {
+  if (!is_set("SLURM_PTY_PORT")) return false;
+  const auto task = integer_variable("SLURM_TASK_PID");
+  return !task || (*task != ::getpid() && may_have_terminal(*task));
+}
+
+/// With these, mpiexec and its ranks would join the launcher that started this process.
+void leave_outer_launcher() {
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) names.emplace_back(split(*entry, '=').front());
+  for (const std::string& name : names) {
+    if (name.starts_with("PMI_") ||
+        (name.starts_with("PMIX_") && !name.starts_with("PMIX_MCA_") && name != "PMIX_INSTALL_PREFIX"))
+      ::unsetenv(name.c_str());
+  }
+}
 
 /// Open MPI takes its options from the environment too, where another MPI ignores them. The user's own values stay.
 void configure_open_mpi() {
@@ -89,23 +125,25 @@ int await(pid_t child, const sigset_t& signals, bool ranks_save) {
 }  // namespace
 
 int launched_ranks() {
+  // MPICH's mpiexec sets PMI_SIZE as srun does, and MPI_LOCALNRANKS besides.
+  const bool by_mpiexec = is_set("OMPI_COMM_WORLD_SIZE") || is_set("MPI_LOCALNRANKS") || is_set(launched_variable);
+  if (!by_mpiexec && is_in_slurm_shell()) return 1;
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const char* text = std::getenv(name)) return static_cast<int>(parse_integer(text).value_or(1));
+    if (is_set(name)) return static_cast<int>(integer_variable(name).value_or(1));
   }
   return 1;
 }
 
-int check_failure_status() { return std::getenv(launched_variable) != nullptr ? launched_check_status : 1; }
+int check_failure_status() { return is_set(launched_variable) ? launched_check_status : 1; }
 
-int stopped_status() {
-  return std::getenv(launched_variable) != nullptr ? launched_stop_status : signal_status + SIGTERM;
-}
+int stopped_status() { return is_set(launched_variable) ? launched_stop_status : signal_status + SIGTERM; }
 
 void launch_ranks(int ranks, const std::vector<std::string>& words, bool save) {
   const std::string mpiexec = std::filesystem::exists(STEPCAST_MPIEXEC) ? STEPCAST_MPIEXEC : "mpiexec";
   std::vector<std::string> command{mpiexec, "-n", std::to_string(ranks),
                                    std::filesystem::read_symlink("/proc/self/exe")};
   command.insert(command.end(), words.begin(), words.end());
+  leave_outer_launcher();
   configure_open_mpi();
   const RankNotes notes = RankNotes::create();
   ::setenv(launched_variable, "1", 1);

@@ -5,13 +5,13 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <cstdlib>
 
+#include "cli/common/load.hpp"
 #include "cli/run/launcher.hpp"
 #include "executor/network/mpi_network.hpp"
 #include "executor/network/thread_network.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/options.hpp"
+#include "executor/run/environment.hpp"
+#include "executor/run/placement.hpp"
 #include "sim/job/text.hpp"
 
 namespace stepcast::cli {
@@ -22,7 +22,23 @@ using executor::Backend;
 /// The watchdog allows this much more than the timeout, so that a wait that times out can say what it waited for.
 constexpr double grace_seconds = 10;
 
+/// Comes before MPI and any thread: MPI_Init may start CUDA, which reads its variables once.
+EarlyDraft read_and_apply(const Arguments& arguments) {
+  try {
+    JobDraft draft = load_draft(arguments);
+    executor::apply_environment(draft);
+    return draft;
+  } catch (const InputError& error) {
+    return error;
+  }
+}
+
 }  // namespace
+
+const JobDraft& RankProcess::draft() const {
+  if (const auto* error = std::get_if<InputError>(&draft_)) throw InputError(*error);
+  return std::get<JobDraft>(draft_);
+}
 
 void RankProcess::run(int ranks, const Body& body) {
   try {
@@ -52,6 +68,7 @@ void RankProcess::join(int ranks) {
   }
   network_ = ranks > 1 ? executor::make_mpi_network(flags_.timeout_seconds) : executor::make_lone_network();
   network_->set_timeout_seconds(flags_.timeout_seconds);
+  executor::number_by_host(network_);
   watchdog_.watch(network_.get(), nullptr);
   watchdog_.expect_nothing();
   if (network_->size() != ranks) {
@@ -115,28 +132,22 @@ void RankProcess::end_alone(const std::exception& error) {
 }
 
 void run_on_ranks(const std::string& command, const Arguments& arguments,
-                  const std::function<void(int ranks)>& check_input, const RankProcess::Body& body) {
+                  const std::function<void(const JobDraft&, int ranks)>& check_input, const RankProcess::Body& body) {
   const LaunchFlags flags = read_launch_flags(arguments);
-  hold_ending_signals();
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit is then a failed write, like a full disk.
   const int ranks = launched_ranks();
-  if (ranks > 1 || flags.ranks.value_or(1) == 1) return RankProcess(flags).run(ranks, body);
+  if (ranks > 1 || flags.ranks.value_or(1) == 1) {
+    EarlyDraft draft = read_and_apply(arguments);
+    hold_ending_signals();
+    return RankProcess(flags, std::move(draft)).run(ranks, body);
+  }
+  hold_ending_signals();
   if (!STEPCAST_CAN_LAUNCH) executor::start_mpi();
-  check_input(*flags.ranks);
+  check_input(load_draft(arguments), *flags.ranks);
   if (flags.backend == Backend::cuda) {
     if (const auto reason = executor::why_no_cuda()) throw MachineError(*reason);
   }
   launch_ranks(*flags.ranks, words_of(command, arguments), command == "run" && arguments.has("--save"));
-}
-
-void export_environment(const Job& job) {
-  const Value document = to_value(job);
-  const Value* section = document.find("env");
-  if (section == nullptr) return;
-  for (const auto& [name, value] : *section->get_if<Value::Object>()) {
-    const auto* text = value.get_if<std::string>();
-    if (!value.is_null()) ::setenv(name.c_str(), (text != nullptr ? *text : to_json(value)).c_str(), 0);
-  }
 }
 
 }  // namespace stepcast::cli

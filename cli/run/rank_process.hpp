@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <variant>
 
 #include "cli/run/flags.hpp"
 #include "cli/run/watchdog.hpp"
@@ -10,17 +11,22 @@
 
 namespace stepcast::cli {
 
+/// The job, read before the ranks have met, or the error that they will report together.
+using EarlyDraft = std::variant<JobDraft, InputError>;
+
 /// This process as one of a command's ranks.
 class RankProcess {
  public:
   using Body = std::function<void(RankProcess&)>;
 
-  explicit RankProcess(LaunchFlags flags) : flags_(flags) {}
+  RankProcess(LaunchFlags flags, EarlyDraft draft) : flags_(flags), draft_(std::move(draft)) {}
 
   /// Joins the other ranks, runs `body`, and leaves. An error ends the process, with one message for all ranks.
   void run(int ranks, const Body& body);
 
   executor::Network& network() { return *network_; }
+  /// The job, whose `env` is in force. Throws the InputError that reading it gave.
+  const JobDraft& draft() const;
   bool speaks() const { return network_->rank() == 0; }
   executor::Backend agree_on_backend();
   /// The device stays until the process leaves, and a failure names its last collective.
@@ -45,17 +51,15 @@ class RankProcess {
   [[noreturn]] void end_alone(const std::exception& error);
 
   LaunchFlags flags_;
+  EarlyDraft draft_;
   std::unique_ptr<executor::Network> network_;
   std::unique_ptr<executor::Device> device_;
   Watchdog watchdog_;
 };
 
 /// Runs `body` on every rank: those of mpirun or srun, those that --ranks starts, or this process alone. Before it
-/// starts any, `check_input` gets their number, so that whatever is wrong with the input is said once.
+/// starts any, `check_input` gets the job and their number, so that whatever is wrong with the input is said once.
 void run_on_ranks(const std::string& command, const Arguments& arguments,
-                  const std::function<void(int ranks)>& check_input, const RankProcess::Body& body);
-
-/// Sets the job's `env`, where the real environment does not set the same. CUDA and NCCL read it when they start.
-void export_environment(const Job& job);
+                  const std::function<void(const JobDraft&, int ranks)>& check_input, const RankProcess::Body& body);
 
 }  // namespace stepcast::cli

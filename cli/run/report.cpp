@@ -21,8 +21,7 @@ std::string what_the_time_covers(const FinishedRun& run) {
                                 : "no forward or backward pass");
   if (run.report.unfused_attention) text += "; attention ran as its GEMMs";
   if (run.device.is_shared) {
-    text += fmt::format("; ranks share a {}, so the run proves results and not times",
-                        run.backend == executor::Backend::cuda ? "GPU" : "core");
+    text += fmt::format("; ranks share a {}, so the run proves results and not times", run.device.shared_part());
   }
   return text;
 }

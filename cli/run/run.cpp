@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 
-#include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/run/commands.hpp"
@@ -10,9 +9,9 @@
 namespace stepcast::cli {
 namespace {
 
-executor::LocalJob prepare(const Arguments& arguments, const executor::RunOptions& options, int ranks,
-                           int ranks_per_node, bool writer) {
-  executor::LocalJob local = executor::plan_locally(load_draft(arguments), ranks, ranks_per_node);
+executor::LocalJob prepare(const JobDraft& draft, const executor::RunOptions& options, int ranks, int ranks_per_node,
+                           bool writer) {
+  executor::LocalJob local = executor::plan_locally(draft, ranks, ranks_per_node);
   for (std::string& warning : executor::check_files(local.plan, options, writer)) {
     local.notes.warnings.push_back(std::move(warning));
   }
@@ -30,10 +29,9 @@ void run_steps(const Arguments& arguments, executor::RunOptions options, RankPro
   executor::Network& network = process.network();
   const int ranks_per_node = executor::ranks_on_first_host(network);
   executor::LocalJob local;
-  executor::together(network,
-                     [&] { local = prepare(arguments, options, network.size(), ranks_per_node, process.speaks()); });
+  executor::together(
+      network, [&] { local = prepare(process.draft(), options, network.size(), ranks_per_node, process.speaks()); });
   if (process.speaks()) print_warnings(local.notes);
-  export_environment(local.job);
   const executor::Backend backend = process.agree_on_backend();
   executor::Device& device = process.open_device(backend);
 
@@ -58,7 +56,7 @@ void run_steps(const Arguments& arguments, executor::RunOptions options, RankPro
 void run(const Arguments& arguments) {
   const executor::RunOptions options = read_run_options(arguments);
   run_on_ranks(
-      "run", arguments, [&](int ranks) { prepare(arguments, options, ranks, ranks, true); },
+      "run", arguments, [&](const JobDraft& draft, int ranks) { prepare(draft, options, ranks, ranks, true); },
       [&](RankProcess& process) { run_steps(arguments, options, process); });
 }
 

@@ -27,10 +27,11 @@ int contender_count(const Arguments& arguments) {
   return static_cast<int>(setting_of(arguments, "--measure")->integer(1, most_contenders));
 }
 
-LoadedJob read_input(const Arguments& arguments, int ranks) {
+LoadedJob read_input(const Arguments& arguments, const JobDraft& draft, int ranks) {
   contender_count(arguments);
   output_path(arguments, "--output");
-  LoadedJob loaded = load_job(arguments);
+  LoadedJob loaded{.draft = draft};
+  loaded.job = resolve(draft, loaded.notes);
   require_valid(loaded.job, loaded.draft, Cluster(loaded.job.cluster).gpus_per_node());
   tune_options(arguments, loaded);
   if (arguments.has("--rehearse") ? ranks != 1 : ranks != loaded.job.cluster.gpus) {
@@ -65,9 +66,8 @@ void recommend(const Job& job, const Cluster& cluster, Tuning& tuning) {
 void tune_on(const Arguments& arguments, RankProcess& process) {
   executor::Network& network = process.network();
   LoadedJob loaded;
-  executor::together(network, [&] { loaded = read_input(arguments, network.size()); });
+  executor::together(network, [&] { loaded = read_input(arguments, process.draft(), network.size()); });
   const Cluster cluster(loaded.job.cluster);
-  export_environment(loaded.job);
   Tuner tuner(loaded.job, cluster, executor::with_fixed_environment(tune_options(arguments, loaded)));
   Tuning tuning;
   const auto contenders = executor::shared_contenders(network, loaded.job, [&] {
@@ -114,7 +114,7 @@ void tune_on(const Arguments& arguments, RankProcess& process) {
 
 void tune(const Arguments& arguments) {
   run_on_ranks(
-      "tune", arguments, [&](int ranks) { read_input(arguments, ranks); },
+      "tune", arguments, [&](const JobDraft& draft, int ranks) { read_input(arguments, draft, ranks); },
       [&](RankProcess& process) { tune_on(arguments, process); });
 }
 

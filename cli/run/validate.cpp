@@ -5,7 +5,6 @@
 
 #include "cli/common/flags.hpp"
 #include "cli/common/launch_flags.hpp"
-#include "cli/common/load.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
@@ -14,7 +13,9 @@
 #include "cli/run/flags.hpp"
 #include "cli/run/rank_process.hpp"
 #include "executor/run/local_job.hpp"
+#include "executor/run/placement.hpp"
 #include "sim/formats/trace_events.hpp"
+#include "sim/job/resolve.hpp"
 #include "sim/job/text.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
@@ -66,7 +67,7 @@ executor::RunOptions read_training(const Arguments& arguments) {
 }
 
 /// Only a `writer` tries the outputs.
-Request read_request(const Arguments& arguments, int ranks, bool writer) {
+Request read_request(const Arguments& arguments, const JobDraft& draft, int ranks, bool writer) {
   const auto number = [&](const std::string& flag, double otherwise) {
     return arguments.has(flag) ? setting_of(arguments, flag)->positive(1e6) : otherwise;
   };
@@ -80,9 +81,10 @@ Request read_request(const Arguments& arguments, int ranks, bool writer) {
   }
   if (request.options.rehearses && ranks > 1)
     throw InputError("--rehearse runs one rank; leave out --ranks and mpirun");
-  const LoadedJob loaded = load_job(arguments, {.gpus = request.options.rehearses});
+  Notes said_again_by_the_plan;
+  const Job asked = resolve(draft, said_again_by_the_plan, {.gpus = request.options.rehearses});
   executor::LocalJob& local = request.local =
-      executor::plan_locally(loaded.draft, request.options.rehearses ? loaded.job.cluster.gpus : ranks, ranks);
+      executor::plan_locally(draft, request.options.rehearses ? asked.cluster.gpus : ranks, ranks);
   request.options.training.automatic_loss_scale = local.automatic_loss_scale;
   executor::require_checkable(local.job, local.plan, request.options.training);
   for (std::string& warning : executor::check_files(local.plan, request.options.training, writer))
@@ -143,10 +145,16 @@ void report(const Arguments& arguments, const ContestReport& contest, Request& r
 void validate_on(const Arguments& arguments, RankProcess& process) {
   executor::Network& network = process.network();
   Request request;
-  executor::together(network, [&] { request = read_request(arguments, network.size(), process.speaks()); });
+  // A CPU rank is described as a node of its own, wherever it runs.
+  const bool follows_hosts = process.agree_on_backend() == executor::Backend::cuda && !arguments.has("--rehearse");
+  const int ranks_per_host = follows_hosts ? executor::ranks_per_host(network) : network.size();
+  executor::together(network, [&] {
+    JobDraft draft = process.draft();
+    if (ranks_per_host < network.size()) executor::follow_placement(draft, ranks_per_host);
+    request = read_request(arguments, draft, network.size(), process.speaks());
+  });
   const Job& job = request.local.job;
   const Cluster cluster(job.cluster);
-  export_environment(job);
   std::optional<Progress> progress(std::in_place, "Measuring steps");
   std::int64_t activities = 0;
   const executor::Machine machine = process.machine([&] { progress->update(++activities); });
@@ -166,7 +174,7 @@ void validate_on(const Arguments& arguments, RankProcess& process) {
 
 void validate(const Arguments& arguments) {
   run_on_ranks(
-      "validate", arguments, [&](int ranks) { read_request(arguments, ranks, true); },
+      "validate", arguments, [&](const JobDraft& draft, int ranks) { read_request(arguments, draft, ranks, true); },
       [&](RankProcess& process) { validate_on(arguments, process); });
 }
 

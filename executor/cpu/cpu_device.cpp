@@ -15,6 +15,7 @@
 #include "executor/cpu/loads.hpp"
 #include "executor/cpu/rounds.hpp"
 #include "executor/cpu/worker.hpp"
+#include "executor/run/placement.hpp"
 #include "kernels/cpu/run.hpp"
 
 namespace stepcast::executor {
@@ -38,9 +39,7 @@ class CpuDevice final : public Device {
   CpuDevice(Network& network, CpuOptions options) : network_(network) {
     const int neighbours = sharing_of(network, host_name()).count;
     const int cores = static_cast<int>(std::thread::hardware_concurrency());
-    const std::vector<int> own_cores = allowed_cores();
-    const int rivals = sharing_of(network, fmt::format("{} {}", host_name(), fmt::join(own_cores, ","))).count;
-    const bool shares_core = neighbours > cores || rivals > std::ssize(own_cores);
+    const bool shares_core = ranks_share_cores(network);
     threads_ = std::clamp(shares_core ? 1 : cores / neighbours, 1, kernels::cpu::available_threads());
     info_ = {processor_name(), shares_core, available_host_bytes() / neighbours, true};
     if (options.shuffle_seed) shuffle_.emplace(*options.shuffle_seed);

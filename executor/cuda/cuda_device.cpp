@@ -7,6 +7,8 @@
 #include "executor/cuda/handles.hpp"
 #include "executor/cuda/loads.hpp"
 #include "executor/cuda/nccl_teams.hpp"
+#include "executor/cuda/requirements.hpp"
+#include "executor/run/placement.hpp"
 #include "kernels/cuda/run.hpp"
 
 namespace stepcast::executor {
@@ -30,6 +32,8 @@ DeviceInfo select_gpu(Network& network, GpuChoice choice) {
     if (choice == GpuChoice::current) check(cudaGetDevice(&gpu), "cudaGetDevice");
     check(cudaSetDevice(gpu), "cudaSetDevice");
     check(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+    require_recent_nccl();
+    require_kernels_for(properties);
   });
 
   std::string identity;
@@ -39,15 +43,14 @@ DeviceInfo select_gpu(Network& network, GpuChoice choice) {
   const bool any_share = sharing_of(network, sharers > 1 ? "shares" : "alone").count < network.size() || sharers > 1;
   if (any_share) pose_as_separate_host(network.rank(), host.count == network.size());
 
+  const bool share_cores = !any_share && ranks_share_cores(network);
+
   std::size_t free_bytes = 0;
   std::size_t total_bytes = 0;
   together(network, [&] { check(cudaMemGetInfo(&free_bytes, &total_bytes), "cudaMemGetInfo"); });
-  return {properties.name,
-          any_share,
-          static_cast<std::int64_t>(free_bytes) / sharers,
-          false,
-          properties.multiProcessorCount,
-          10 * properties.major + properties.minor};
+  return {properties.name, any_share || share_cores,       static_cast<std::int64_t>(free_bytes) / sharers,
+          false,           properties.multiProcessorCount, 10 * properties.major + properties.minor,
+          share_cores};
 }
 
 OwnedStream make_stream() {

@@ -9,7 +9,8 @@ std::optional<std::string> why_no_cuda() {
 #ifdef STEPCAST_HAS_CUDA
   return why_no_gpu();
 #else
-  return "this build has no CUDA back end; install the CUDA Toolkit and NCCL and build again, or use the cpu back end";
+  return "this build has no CUDA back end; install the CUDA Toolkit and NCCL 2.26 or later and build again, or use the "
+         "cpu back end";
 #endif
 }
 

@@ -25,6 +25,10 @@ struct DeviceInfo {
   bool is_cpu = false;
   int sm_count = 1;
   int compute_capability = 0;  ///< Ten times the major version plus the minor.
+  bool shares_cores = false;   ///< A GPU is shared only in that the ranks take turns on the cores that drive it.
+
+  /// What the ranks of a shared device take turns on.
+  const char* shared_part() const { return is_cpu || shares_cores ? "core" : "GPU"; }
 };
 
 /// What the runner needs of a back end: CUDA's model of streams and events, and NCCL's of collectives. A device owns

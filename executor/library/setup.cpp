@@ -79,6 +79,12 @@ LocalJob plan_for_caller(const Parameters& parameters, const LibraryOptions& opt
     check_arguments(parameters, options);
     local = plan_locally(draft_for(parameters, options), network.size(), ranks_per_node);
     check_job(local.job, options);
+    // The caller applies the scale, so only one that has asked for a moving scale is sure to read it.
+    if (local.automatic_loss_scale && options.loss_scale_window == 0) {
+      throw InputError(
+          "fp16 rounds small gradients to zero unless the loss is scaled; set loss_scale_window (1000 is usual) or "
+          "training.loss_scale, and multiply the loss by status().loss_scale");
+    }
     for (const DistributedOptimizer::Group& group : options.groups) hyperparameters_of(group, local.job);
   });
   return local;

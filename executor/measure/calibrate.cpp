@@ -9,6 +9,7 @@
 #include "executor/measure/launch_times.hpp"
 #include "executor/measure/probes.hpp"
 #include "executor/measure/traffic_times.hpp"
+#include "executor/run/placement.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cost/collective_cost.hpp"
 #include "sim/cost/kernel_cost.hpp"
@@ -63,15 +64,11 @@ class Calibrator {
   Calibrator(const Machine& machine, const CalibrationRequest& request, Notes& notes)
       : machine_(machine), request_(request), notes_(notes), device_(machine.open()->info()) {
     const int ranks = machine.network.size();
-    ranks_per_node_ = device_.is_cpu ? 1 : ranks_on_first_host(machine.network);
+    ranks_per_node_ = device_.is_cpu ? 1 : ranks_per_host(machine.network);
     measured_ = {.device = device_.name, .is_cpu = device_.is_cpu, .ranks = ranks, .nodes = ranks / ranks_per_node_};
-    if (ranks % ranks_per_node_ != 0) {
-      throw InputError(
-          fmt::format("{} ranks do not fill nodes of {}; start as many on each node", ranks, ranks_per_node_));
-    }
     if (device_.is_shared) {
       throw InputError(fmt::format("the ranks share a {}, so no time would mean anything; start one rank for each",
-                                   device_.is_cpu ? "core" : "GPU"));
+                                   device_.shared_part()));
     }
   }
 

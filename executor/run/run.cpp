@@ -72,7 +72,7 @@ std::optional<std::string> loss_by_replacing(const std::filesystem::path& path, 
 }
 
 /// A run that is stopped early must not replace a checkpoint that only its last step would have outdone.
-std::filesystem::path place_of_checkpoint(const RunOptions& options, std::int64_t steps) {
+std::filesystem::path place_of_early_checkpoint(const RunOptions& options, std::int64_t steps) {
   std::filesystem::path path = options.save;
   if (options.overwrites || !loss_by_replacing(path, steps)) return path;
   return path.replace_extension(fmt::format(".step{}{}", steps, path.extension().string()));
@@ -216,7 +216,7 @@ RunReport run_job(const LocalJob& local, RunOptions options, Network& network, D
   report.unfused_attention = load && load->unfused_attention();
   report.table_bytes = rank.arena.allocated_bytes();
   if (!options.save.empty()) {
-    report.checkpoint = place_of_checkpoint(options, runner.step());
+    report.checkpoint = done < options.steps ? place_of_early_checkpoint(options, runner.step()) : options.save;
     save_checkpoint(rank, runner.step(), report.checkpoint);
   }
   if (!options.trace.empty() && done == options.steps) {

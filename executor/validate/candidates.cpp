@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "sim/cluster/calibration.hpp"
+#include "sim/engine/simulator.hpp"
 #include "sim/job/document.hpp"
 #include "sim/plan/planner.hpp"
+#include "tuner/standards.hpp"
 
 namespace stepcast::executor {
 namespace {
@@ -26,6 +30,19 @@ bool meets_new_defect(const Plan& plan, const Plan& own) {
   });
 }
 
+/// Under the job's own software, for which it may be recommended, or as the executor runs it.
+bool can_hang(Job job, const Cluster& cluster) {
+  const Gpu& gpu = cluster.gpu();
+  const bool has_sms = !gpu.calibration || !gpu.calibration->is_cpu;
+  try {
+    if (predict_step(job, cluster).peak_collective_sms > gpu.sm_count && has_sms) return true;
+  } catch (const CheckFailure&) {
+    return true;
+  }
+  return std::exchange(job.training.software, Software::native) != Software::native &&
+         can_hang(std::move(job), cluster);
+}
+
 }  // namespace
 
 TuneOptions with_fixed_environment(TuneOptions options) {
@@ -39,9 +56,14 @@ std::vector<Contender> choose_contenders(Tuner& tuner, const Tuning& tuning, con
                                          bool with_poor) {
   const Job& job = tuning.baseline.job;
   const Plan own = make_plan(job, cluster.gpus_per_node());
-  const std::int64_t memory_bytes = tuner.outlook().memory_bytes;
+  const Standards standards(tuner.outlook().memory_bytes, {.valid = true, .peak_bytes = tuning.baseline.peak_bytes});
+  // Where nothing with a margin fits, the tuner too recommends what is left.
+  const auto has_room = [&](const Trial& trial) {
+    return standards.has_margin({.valid = true, .peak_bytes = trial.peak_bytes}) ||
+           trial.peak_bytes <= tuning.recommended.peak_bytes;
+  };
   std::vector<Trial> trials = tuner.trials();
-  std::erase_if(trials, [&](const Trial& trial) { return trial.changes.empty() || trial.peak_bytes > memory_bytes; });
+  std::erase_if(trials, [&](const Trial& trial) { return trial.changes.empty() || !has_room(trial); });
   std::ranges::stable_sort(trials, {},
                            [](const Trial& trial) { return std::pair(trial.step_seconds, trial.changes.size()); });
 
@@ -51,15 +73,17 @@ std::vector<Contender> choose_contenders(Tuner& tuner, const Tuning& tuning, con
     if (std::ssize(chosen) > fastest || trial.step_seconds < slowest * (1 + least_gap)) continue;
     if (std::abs(trial.step_seconds / tuning.baseline.step_seconds - 1) < least_gap) continue;
     if (meets_new_defect(make_plan(job_of(job, trial), cluster.gpus_per_node()), own)) continue;
+    if (can_hang(job_of(job, trial), cluster)) continue;
     const bool wins = chosen.size() == 1 && trial.step_seconds < tuning.baseline.step_seconds;
     chosen.push_back({wins ? "winner" : "runner-up", job_of(job, trial)});
     slowest = trial.step_seconds;
   }
-  const auto too_slow =
-      std::ranges::upper_bound(trials, most_poor_slowdown * tuning.best.step_seconds, {}, &Trial::step_seconds);
-  if (with_poor && too_slow != trials.begin() &&
-      std::prev(too_slow)->step_seconds > least_poor_slowdown * std::max(slowest, tuning.baseline.step_seconds)) {
-    chosen.push_back({"poor", job_of(job, *std::prev(too_slow))});
+  for (auto trial = trials.rbegin(); with_poor && trial != trials.rend(); ++trial) {
+    if (trial->step_seconds <= least_poor_slowdown * std::max(slowest, tuning.baseline.step_seconds)) break;
+    if (trial->step_seconds > most_poor_slowdown * tuning.best.step_seconds || can_hang(job_of(job, *trial), cluster))
+      continue;
+    chosen.push_back({"poor", job_of(job, *trial)});
+    break;
   }
   return chosen;
 }

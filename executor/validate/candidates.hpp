@@ -19,8 +19,9 @@ struct Contender {
 /// NCCL reads its environment once, so the settings that one process measures must all keep the user's `env`.
 TuneOptions with_fixed_environment(TuneOptions options);
 
-/// After `tuning`: the user's job, and then up to `fastest` others in the order predicted, which fit and meet no new
-/// upstream defect. `with_poor` adds one that is predicted to be much slower, if there is one.
+/// After `tuning`: the user's job, and then up to `fastest` others in the order predicted, which meet no new
+/// upstream defect. `with_poor` adds one that is predicted to be much slower, if there is one. None of the others can
+/// hang, or lacks the tuner's margin of memory.
 std::vector<Contender> choose_contenders(Tuner& tuner, const Tuning& tuning, const Cluster& cluster, int fastest,
                                          bool with_poor);
 

@@ -7,6 +7,7 @@
 #include "executor/measure/launch_times.hpp"
 #include "executor/measure/rig.hpp"
 #include "executor/run/measured_timeline.hpp"
+#include "executor/run/placement.hpp"
 #include "executor/validate/rehearsal.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/units.hpp"
@@ -109,6 +110,8 @@ Phases phases_of(const Breakdown& breakdown) {
 Contest hold_contest(const Machine& machine, const Cluster& cluster, std::vector<Contender> contenders,
                      const ContestOptions& options) {
   Contest contest{.device = machine.open()->info()};
+  const bool shared = contest.device.is_shared;
+  if (!contest.device.is_cpu && !shared && !options.rehearses) require_placement(machine.network, cluster);
   std::vector<Entry> entries;
   entries.reserve(contenders.size());
   std::vector<Job> jobs;
@@ -127,10 +130,8 @@ Contest hold_contest(const Machine& machine, const Cluster& cluster, std::vector
   const auto is_narrow = [](const Outcome& outcome) {
     return outcome.measured_seconds.half_width <= settled_half_width * outcome.measured_seconds.mean;
   };
-  // Times on a shared device mean nothing, so more of them would add nothing.
-  const bool shared = largest_over_ranks(machine.network, contest.device.is_shared ? 1 : 0) > 0;
-  contest.device.is_shared = shared;
   std::vector<LaunchTimes> launch_rounds;
+  // Times on a shared device mean nothing, so more of them would add nothing.
   do {
     for (std::size_t turn = 0; turn < entries.size(); ++turn) {
       // Each round starts with another, so that no contender always follows the same one.

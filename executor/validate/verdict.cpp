@@ -20,7 +20,7 @@ constexpr double tie = 0.01;
 
 std::string why_incomparable(const DeviceInfo& device, const Gpu& described) {
   if (device.is_shared) {
-    return fmt::format("the ranks share a {}, which proves results and never a time", device.is_cpu ? "core" : "GPU");
+    return fmt::format("the ranks share a {}, which proves results and never a time", device.shared_part());
   }
   const bool describes_cpu = described.calibration && described.calibration->is_cpu;
   // Presets say "H100 SXM" where the driver says "NVIDIA H100 80GB HBM3".

@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include <array>
+#include <limits>
 
 #include "executor/cpu/cpu_device.hpp"
 #include "sim/job/text.hpp"
@@ -68,6 +69,29 @@ optimizer: {kind: lamb, dwu_group_size: 8, lr: 0.5})");
   own.gradient = {1, 1};
   optimizer.step();
   CHECK(own.weight[0] == 0.5F);
+}
+
+TEST_CASE("the library takes no weight that is not finite, and no fp16 without a loss scale") {
+  OneTensor own;
+  check_mentions(input_error_of([&] { own.open({.settings = {"training.precision=fp16"}}); }), {"loss_scale_window"});
+  CHECK(own.open({.settings = {"training.precision=fp16"}, .loss_scale_window = 1000}).status().loss_scale == 65536);
+  own.weight[1] = std::numeric_limits<float>::quiet_NaN();
+  check_mentions(input_error_of([&] { own.open(); }), {"element 1", "\"w\"", "nan"});
+}
+
+TEST_CASE("the library's load keeps the loss scale that was set, and drops no state") {
+  const ScratchFolder scratch;
+  const std::string saved = scratch.path() / "saved";
+  OneTensor own;
+  DistributedOptimizer first = own.open();
+  first.set_loss_scale(8);
+  own.gradient = {1, 1};
+  first.step();
+  first.save(saved);
+  DistributedOptimizer second = own.open();
+  second.load(saved);
+  CHECK(second.status().loss_scale == 8);
+  check_mentions(input_error_of([&] { own.open({.settings = {"optimizer.kind=sparse"}}).load(saved); }), {"exp_avg/w"});
 }
 
 TEST_CASE("a misuse of the library is named, and leaves the optimizer usable") {

@@ -20,8 +20,12 @@ std::string faults_on_cpu(const LocalJob& local, const LocalJob& expected, unsig
   on_cpu_ranks(
       local.plan.rank_count,
       [&](Network& network, Device& device) {
-        faults[network.rank()] =
-            faults_of(compare_with_reference(local, expected, network, device, scratch.path() / "saved"), local.job);
+        try {
+          faults[network.rank()] =
+              faults_of(compare_with_reference(local, expected, network, device, scratch.path() / "saved"), local.job);
+        } catch (const CheckFailure& not_finite) {
+          faults[network.rank()] = not_finite.what();
+        }
       },
       seed);
   std::string all;

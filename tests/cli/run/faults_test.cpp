@@ -9,6 +9,7 @@
 #include <fstream>
 #include <future>
 
+#include "sim/job/document.hpp"
 #include "sim/job/text.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
@@ -30,11 +31,13 @@ std::string content_of(const fs::path& path) {
 /// A run of three ranks that goes on until something ends it.
 class EndlessRun {
  public:
-  explicit EndlessRun(const char* timeout_seconds)
+  explicit EndlessRun(const char* timeout_seconds, const std::vector<std::string>& flags = {})
       : job_(scratch_.write("job.yaml", "{model: {tensors: [{name: w, elements: 200000}]}, optimizer: {kind: lamb}}")),
-        finished_(std::async(std::launch::async, [this, timeout_seconds] {
-          return run_stepcast(
-              {"run", job_, "--backend", "cpu", "--ranks", "3", "--steps", "20000", "--timeout", timeout_seconds});
+        finished_(std::async(std::launch::async, [this, timeout_seconds, flags] {
+          std::vector<std::string> words{"run", job_,      "--backend", "cpu",       "--ranks",
+                                         "3",   "--steps", "20000",     "--timeout", timeout_seconds};
+          words.insert(words.end(), flags.begin(), flags.end());
+          return run_stepcast(words);
         })) {
     while (!is_stepping(rank(1)) && finished_.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout)
       continue;
@@ -52,6 +55,7 @@ class EndlessRun {
     return found;
   }
 
+  const std::string& job() const { return job_; }
   pid_t rank(int number) const { return process_with("environ", fmt::format("_RANK={}{}", number, '\0')); }
   pid_t launcher() const { return process_with("cmdline", "--ranks"); }
 
@@ -114,6 +118,34 @@ TEST_CASE("neither Ctrl-C nor a killed launcher leaves a process behind") {
     EndlessRun run("60");
     CHECK(run.end_with(run.launcher(), signal).status == 128 + signal);
   }
+}
+
+TEST_CASE("SIGTERM to the launcher, to one rank or to every process saves the last whole step") {
+  for (const std::string_view target : {"launcher", "rank", "all"}) {
+    INFO(std::string(target));
+    const ScratchFolder scratch;
+    const std::string saved = scratch.path() / "saved";
+    EndlessRun run("60", {"--save", saved, "--json"});
+    const pid_t last = target == "rank" ? run.rank(1) : run.launcher();
+    for (const pid_t id : run.processes()) {
+      if (target == "all" && id != last) ::kill(id, SIGTERM);
+    }
+    const Finished finished = run.end_with(last, SIGTERM);
+    CHECK(finished.status == 128 + SIGTERM);
+    check_mentions(finished.err, {"told to end after", "--resume"});
+    const double steps = parse_json(finished.out, "the report").at("steps").number();
+    CHECK(steps < 20000);
+    const Finished resumed =
+        run_stepcast({"run", run.job(), "--backend", "cpu", "--steps", "1", "--resume", saved, "--json"});
+    CHECK(resumed.json().at("first_step").number() == steps);
+  }
+}
+
+TEST_CASE("Ctrl-C also ends a run that would save, at once") {
+  const ScratchFolder scratch;
+  EndlessRun run("60", {"--save", scratch.path() / "saved"});
+  CHECK(run.end_with(run.launcher(), SIGINT).status == 128 + SIGINT);
+  CHECK(fs::is_empty(scratch.path()));
 }
 
 }  // namespace

@@ -46,7 +46,41 @@ TEST_CASE("without a GPU, the cuda back end exits 3 and says so") {
   check_mentions(finished.err, {"use the cpu back end"});
 }
 
+TEST_CASE("a run that skips every step exits 1") {
+  const ScratchFolder scratch;
+  const Finished finished = run_stepcast({"run", scratch.write("job.yaml", small_model), "--backend", "cpu", "--set",
+                                          "training={precision: fp16, loss_scale: 1e12}"});
+  CHECK(finished.status == 1);
+  check_mentions(finished.out, {"10 skipped"});
+  check_mentions(finished.err, {"every step was skipped", "training.loss_scale"});
+}
+
+TEST_CASE("the job's env replaces the shell's, and validate predicts with the rest of the shell's") {
+  const ScratchFolder scratch;
+  const std::string job = scratch.write("job.yaml", std::string(small_model) + "env: {NCCL_MAX_NCHANNELS: 4}");
+  const std::string program = build_folder() / "stepcast";
+  const Finished replaced = run_process("env", {"NCCL_MAX_NCHANNELS=32", program, "run", job, "--backend", "cpu"});
+  CHECK(replaced.status == 0);
+  check_mentions(replaced.err, {"NCCL_MAX_NCHANNELS is 4"});
+  const Finished adopted =
+      run_process("env", {"CUDA_DEVICE_MAX_CONNECTIONS=none", program, "validate", job, "--cluster", "dgx-a100",
+                          "--backend", "cpu", "--trace", scratch.path() / "trace.json"});
+  CHECK(adopted.status == 2);
+  check_mentions(adopted.err, {"the environment", "CUDA_DEVICE_MAX_CONNECTIONS"});
+}
+
 #ifdef STEPCAST_HAS_MPI
+
+TEST_CASE("in the shell of srun --pty, --ranks says how many ranks run") {
+  const ScratchFolder scratch;
+  const std::string job = scratch.write("job.yaml", small_model);
+  for (const int ranks : {1, 2}) {
+    const Finished finished = run_process(
+        "env", {"SLURM_STEP_NUM_TASKS=8", "PMI_SIZE=8", "SLURM_PTY_PORT=1", build_folder() / "stepcast", "run", job,
+                "--backend", "cpu", "--ranks", std::to_string(ranks), "--steps", "1", "--json"});
+    CHECK(finished.json().at("ranks").number() == ranks);
+  }
+}
 
 TEST_CASE("a file tuned for 64 GPUs runs unchanged on 4 CPU ranks, and leaves a trace of each") {
   const ScratchFolder scratch;

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <string>
 
 namespace stepcast::testing::fake {
 
@@ -25,6 +26,9 @@ struct RankState {
   std::int64_t failing_call = 0;  ///< Counted from 1; 0 for none.
   std::int64_t allocated_bytes = 0;
   std::int64_t creations = 0;
+  int nccl_version = 22602;
+  int architecture = 90;  ///< The fake has no kernels for one below 80.
+  std::string host = "fake-host";
 };
 RankState& this_rank();
 

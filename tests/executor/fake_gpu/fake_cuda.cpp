@@ -107,6 +107,11 @@ cudaError_t stepcast::kernels::cuda::run(const Launch& launch, cudaStream_t stre
   });
 }
 
+extern "C" int gethostname(char* name, size_t length) noexcept {
+  name[this_rank().host.copy(name, length - 1)] = '\0';
+  return 0;
+}
+
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "a fault of the fake GPU"; }
 
 cudaError_t cudaGetDeviceCount(int* count) {
@@ -126,8 +131,13 @@ cudaError_t cudaSetDevice(int device) {
   return outcome();
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  *properties = {.name = "fake GPU", .uuid = {{static_cast<char>(device)}}};
+  *properties = {.name = "fake GPU", .uuid = {{static_cast<char>(device), this_rank().host.front()}}};
+  properties->major = this_rank().architecture / 10;
+  properties->minor = this_rank().architecture % 10;
   return outcome();
+}
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* /*function*/) {
+  return this_rank().architecture < 80 ? cudaErrorNoKernelImageForDevice : outcome();
 }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *free = *total = size_t{1} << 30;

@@ -167,6 +167,10 @@ std::shared_ptr<Clique> clique_of(const ncclUniqueId& id) {
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return "a fault of the fake NCCL"; }
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+ncclResult_t ncclGetVersion(int* version) {
+  *version = this_rank().nccl_version;
+  return ncclSuccess;
+}
 ncclResult_t ncclMemAlloc(void** address, size_t bytes) {
   return cudaMalloc(address, bytes) == cudaSuccess ? ncclSuccess : ncclSystemError;
 }

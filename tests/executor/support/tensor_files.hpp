@@ -6,14 +6,14 @@ namespace stepcast::testing {
 
 using Tensors = std::map<std::string, std::vector<float>>;
 
-inline std::string file_of(const Tensors& tensors) {
+inline std::string file_of(const Tensors& tensors, const executor::Metadata& metadata = {}) {
   std::vector<executor::NamedSize> sizes;
   std::string data;
   for (const auto& [name, values] : tensors) {
     sizes.push_back({name, std::ssize(values)});
     data.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
   }
-  return executor::tensor_file_header(sizes) + data;
+  return executor::tensor_file_header(sizes, metadata) + data;
 }
 
 inline Tensors tensors_in(const std::filesystem::path& path) {
