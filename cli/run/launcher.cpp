@@ -114,9 +114,9 @@ int await(pid_t child, const sigset_t& signals, bool ranks_save) {
     const int signal = ::sigtimedwait(&signals, nullptr, &a_while);
     if (signal <= 0 || signal == SIGCHLD) continue;
     if (asked == 0) asked = signal;
-    // mpiexec hands SIGUSR1 to its ranks, and ends them on SIGINT.
-    const int wanted = ranks_save && signal != SIGINT ? SIGUSR1 : SIGINT;
-    if (passed_on != SIGINT && std::exchange(passed_on, wanted) != wanted) ::kill(child, wanted);
+    // mpiexec hands SIGUSR1 and SIGUSR2 to its ranks. On SIGINT it sends them SIGTERM, which would make them save.
+    const int wanted = !ranks_save ? SIGINT : is_interrupt(signal) ? SIGUSR2 : SIGUSR1;
+    if (!is_interrupt(passed_on) && std::exchange(passed_on, wanted) != wanted) ::kill(child, wanted);
   }
   if (asked != 0) std::exit(signal_status + asked);
   return WIFEXITED(status) ? WEXITSTATUS(status) : signal_status + WTERMSIG(status);

@@ -21,12 +21,19 @@ constexpr std::chrono::milliseconds time_to_unwind{700};
 constexpr std::chrono::milliseconds time_to_report{250};
 constexpr std::chrono::milliseconds note_interval{50};
 
+/// Runs on a thread that a library started before `main`, as OpenBLAS does, where the signal would end the process.
+/// That thread holds the signal from now on, and the process gets it again.
+void hand_back(int signal, siginfo_t* /*details*/, void* context) {
+  sigaddset(&static_cast<ucontext_t*>(context)->uc_sigmask, signal);
+  ::kill(::getpid(), signal);
+}
+
 }  // namespace
 
 sigset_t ending_signals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2}) {
     struct sigaction action{};
     ::sigaction(signal, nullptr, &action);
     if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);  // nohup
@@ -37,6 +44,12 @@ sigset_t ending_signals() {
 void hold_ending_signals() {
   const sigset_t signals = ending_signals();
   ::pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  struct sigaction action{};
+  action.sa_sigaction = hand_back;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (int signal = 1; signal < NSIG; ++signal) {
+    if (sigismember(&signals, signal) == 1) ::sigaction(signal, &action, nullptr);
+  }
 }
 
 Watchdog::Watchdog() : thread_([this](const std::stop_token& stop) { keep_watch(stop); }) {
@@ -103,8 +116,8 @@ void Watchdog::keep_watch(const std::stop_token& stop) {
   while (!reason) {
     if (stop.stop_requested()) return;
     const int signal = ::sigtimedwait(&signals, nullptr, &tick);
-    if (signal == SIGINT) exit_status_ = 128 + SIGINT;
-    const bool defers = signal > 0 && signal != SIGINT && defers_stops_;
+    if (is_interrupt(signal)) exit_status_ = 128 + SIGINT;
+    const bool defers = signal > 0 && !is_interrupt(signal) && defers_stops_;
     if (defers) asked_to_stop_ = true;
     reason = signal > 0 && !defers ? fmt::format("told to end ({})", ::strsignal(signal)) : overdue();
   }

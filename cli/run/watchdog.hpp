@@ -15,6 +15,8 @@
 
 namespace stepcast::cli {
 
+/// Ctrl-C, or SIGUSR2, as which the launcher gets it past mpiexec. These end a run without a checkpoint.
+inline bool is_interrupt(int signal) { return signal == SIGINT || signal == SIGUSR2; }
 sigset_t ending_signals();
 /// Keeps them for a Watchdog or the launcher. It must come before any thread starts.
 void hold_ending_signals();
@@ -32,7 +34,7 @@ class Watchdog {
   void expect_nothing();
   void note_step(std::optional<std::int64_t> step);
 
-  /// From here on, any ending signal but Ctrl-C is only noted.
+  /// From here on, any ending signal but an interrupt is only noted.
   void defer_stops() { defers_stops_ = true; }
   bool asked_to_stop() const { return asked_to_stop_; }
 

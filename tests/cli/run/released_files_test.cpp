@@ -23,7 +23,8 @@ Value json_in(const std::string& path) { return parse_json(read_text_file(path),
 void check_holds_all(const Value& read, const Value& stored) {
   const auto* members = stored.get_if<Value::Object>();
   if (members == nullptr) {
-    CHECK(to_json(read) == to_json(stored));
+    const bool is_number = stored.get_if<double>() != nullptr;
+    CHECK((is_number ? read.number() == stored.number() : read == stored));
     return;
   }
   for (const Member& member : *members) {
