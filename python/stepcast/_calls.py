@@ -30,7 +30,8 @@ def _finish(status: int, message: str, output: bytes, notes: Iterable[str]) -> R
     if status != 0:
         found = json.loads(output) if output and status == 1 else None
         raise _ERRORS.get(status, MachineError)(message, found)
-    result: Result = json.loads(output)
+    # Under mpirun, only rank 0 reports.
+    result: Result = json.loads(output or b"{}")
     return result
 
 

@@ -119,7 +119,10 @@ canvas.addEventListener('pointermove', event => {
 });
 canvas.addEventListener('pointerleave', () => { tip.style.display = 'none'; });
 canvas.addEventListener('dblclick', () => show(0, data.length));
+// A notebook's frame is low, so the picture comes first there. It may get its width only after this has run.
+if (window.top !== window) document.querySelector('h1').after(canvas.parentNode);
 addEventListener('resize', draw);
+new ResizeObserver(draw).observe(canvas.parentNode);
 draw();
 )js";
 

@@ -137,10 +137,12 @@ std::string html_page(const HtmlReport& report, const Timeline& timeline) {
   for (const std::string& line : report.summary) html += fmt::format("<p>{}</p>\n", markup_text(line));
   html += breakdown_table(report.breakdown);
   for (const ReportSection& section : report.sections) html += section_list(section);
-  return html + fmt::format(R"(<h2>Timeline</h2>
+  return html + fmt::format(R"(<section>
+<h2>Timeline</h2>
 <p>{}</p>
 <p class=hint>Scroll to zoom, drag to pan, double-click to see it all.</p>
 <canvas id=timeline role=img></canvas>
+</section>
 <div id=tip></div>
 <script id=data type=application/json>{}</script>
 <script>{}</script>

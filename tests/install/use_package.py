@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def train():
     torch.testing.assert_close(trained(DistributedFusedAdam), trained(torch.optim.AdamW))
 
 
+warnings.simplefilter("ignore", stepcast.StepcastWarning)
 for name in sys.argv[1:]:
     globals()[name]()
     print(f"{name}: works")
