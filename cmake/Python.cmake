@@ -8,6 +8,16 @@ elseif(IS_ABSOLUTE "${Python_EXECUTABLE}" AND NOT EXISTS "${Python_EXECUTABLE}")
   return()
 endif()
 
+# FindPython would keep the headers of an interpreter that was named before.
+if(NOT Python_EXECUTABLE STREQUAL "${STEPCAST_LAST_PYTHON}")
+  get_cmake_property(cached CACHE_VARIABLES)
+  list(FILTER cached INCLUDE REGEX "^_Python_")
+  foreach(variable IN LISTS cached)
+    unset(${variable} CACHE)
+  endforeach()
+  set(STEPCAST_LAST_PYTHON ${Python_EXECUTABLE} CACHE INTERNAL "")
+endif()
+
 find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)
   execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
