@@ -79,6 +79,7 @@ STEPCAST_INLINE Totals run_tile(const Convert& kernel, const Segment& tile, cons
 
 template <class Walker>
 STEPCAST_INLINE Totals run_tile(const Squares& /*kernel*/, const Segment& tile, const Walker& walker) {
+  if (tile.input == nullptr) return {};
   Totals totals = walker.template walk<false>(SquaresPass{tile});
   totals.at[0] *= tile.norm_weight;
   return totals;

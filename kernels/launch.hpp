@@ -108,17 +108,45 @@ struct BeginUpdate {
   Group* groups = nullptr;
   int group_count = 0;
   Control* control = nullptr;
-  float unscaled_terms = 0;  ///< If not 0, it divides the gradients in place of the loss scale.
+  float unscaled_terms = 0;       ///< If not 0, it divides the gradients in place of the loss scale.
+  const float* factor = nullptr;  ///< Optional: the caller's own clip factor. One that is not finite skips the step.
+  TensorState* tensors = nullptr;
+  int tensor_count = 0;
+  /// Optional: one for each tensor, 0 where no rank has a gradient of it. Such a tensor sits the update out,
+  const float* attendance = nullptr;
+  bool has_residuals = false;  ///< unless this is set and it has had one before, of which a part may still be due.
+};
+
+/// Stores the gradient's norm as `decision` would find it, or NaN where that sees an overflow. It decides nothing.
+struct MeasureNorm {
+  BeginUpdate decision;
+  float* norm = nullptr;
 };
 
 /// Sets one number, in stream order and with no copy from the host.
 struct Assign {
   float* target = nullptr;
   float value = 0;
+  const float* source = nullptr;  ///< If not null, it holds the value.
+};
+
+struct AssignGroup {
+  Group* target = nullptr;
+  Group value;
+};
+
+/// Says where consecutive tensors' gradients lie. A tensor's attendance becomes 1, or 0 for a null address.
+struct AssignGradients {
+  static constexpr int capacity = 16;
+
+  TensorState* tensors = nullptr;
+  float* attendance = nullptr;
+  int count = 0;
+  const void* addresses[capacity] = {};
 };
 
 using Launch = std::variant<Convert, Squares, Generate, Adam, AdamMaxima, LambMoments, LambApply, Combine, ClipFactor,
-                            BeginUpdate, Assign, Sgd, sparse::Launch>;
+                            BeginUpdate, MeasureNorm, Assign, AssignGroup, AssignGradients, Sgd, sparse::Launch>;
 
 template <class Kernel>
 concept Tiled = requires(Kernel kernel) { kernel.table; };

@@ -122,10 +122,17 @@ STEPCAST_INLINE float from_e4m3(std::uint8_t byte) {
 
 // An fp32 as a bf16, rounded with ties away from zero, and a signed 16-bit remainder. Nothing is lost.
 
-STEPCAST_INLINE std::uint16_t high_half(float value) { return (bits_of(value) + 0x8000) >> 16; }
+STEPCAST_INLINE std::uint16_t high_half(float value) {
+  const std::uint32_t bits = bits_of(value);
+  // Rounding a GPU's NaN up would carry into the sign, and make it a zero.
+  return ((bits & 0x7fffffff) >= 0x7fff8000 ? bits : bits + 0x8000) >> 16;
+}
 STEPCAST_INLINE std::uint16_t low_half(float value) { return bits_of(value) & 0xffff; }
 STEPCAST_INLINE float from_halves(std::uint16_t high, std::uint16_t low) {
-  return float_of((std::uint32_t{high} << 16) + static_cast<std::int16_t>(low));
+  const std::uint32_t weight = std::uint32_t{high} << 16;
+  const std::uint32_t whole = weight + static_cast<std::int16_t>(low);
+  // A weight that its owner has set to zero would borrow from the sign, and become a NaN.
+  return float_of((whole ^ weight) >> 31 != 0 ? weight : whole);
 }
 
 /// The value after a store and a load.

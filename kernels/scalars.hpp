@@ -33,18 +33,35 @@ STEPCAST_INLINE void adapt_loss_scale(Counters& counters, int window) {
   counters.clean_steps = 0;
 }
 
+STEPCAST_INLINE float bias_correction(const Group& group, double beta, std::int64_t updates) {
+  return group.corrects_bias ? static_cast<float>(1 / (1 - pow(beta, static_cast<double>(updates)))) : 1;
+}
+
 STEPCAST_INLINE void prepare(Group& group, std::int64_t updates) {
-  group.lr = group.next_lr;
-  if (!group.corrects_bias) return;
-  group.correction1 = static_cast<float>(1 / (1 - pow(group.exact_beta1, static_cast<double>(updates))));
-  group.correction2 = static_cast<float>(1 / (1 - pow(group.exact_beta2, static_cast<double>(updates))));
+  group.correction1 = bias_correction(group, group.exact_beta1, updates);
+  group.correction2 = bias_correction(group, group.exact_beta2, updates);
+}
+
+STEPCAST_INLINE float divisor_of(const BeginUpdate& kernel) {
+  return kernel.unscaled_terms != 0 ? kernel.unscaled_terms : kernel.counters->loss_scale;
+}
+
+STEPCAST_INLINE bool overflowed(const BeginUpdate& kernel) {
+  return kernel.overflow != nullptr && *kernel.overflow != 0;
+}
+
+STEPCAST_INLINE void run_once(const MeasureNorm& kernel) {
+  const BeginUpdate& decision = kernel.decision;
+  *kernel.norm =
+      overflowed(decision) ? NAN : root_of_sum(decision.squares, decision.square_count) / divisor_of(decision);
 }
 
 STEPCAST_INLINE void run_once(const BeginUpdate& kernel) {
   Counters& counters = *kernel.counters;
-  const float divisor = kernel.unscaled_terms != 0 ? kernel.unscaled_terms : counters.loss_scale;
+  const float divisor = divisor_of(kernel);
+  const float factor = kernel.factor != nullptr ? *kernel.factor : 1;
   const float norm = root_of_sum(kernel.squares, kernel.square_count) / divisor;
-  const bool taken = is_finite(norm) && (kernel.overflow == nullptr || *kernel.overflow == 0);
+  const bool taken = is_finite(norm) && is_finite(factor) && !overflowed(kernel);
   const float ratio = kernel.max_norm / (norm + kernel.norm_epsilon);
   const float clip = kernel.max_norm > 0 && ratio < 1 ? ratio : 1;
 
@@ -54,12 +71,40 @@ STEPCAST_INLINE void run_once(const BeginUpdate& kernel) {
   counters.skipped = taken ? 0 : 1;
   kernel.control->taken = taken ? 1 : 0;
   kernel.control->first_update = counters.updates == 1 ? 1 : 0;
-  kernel.control->gradient_multiplier = clip * value_or_one(kernel.multiplier) / divisor;
+  kernel.control->gradient_multiplier = clip * factor * value_or_one(kernel.multiplier) / divisor;
   for (int index = 0; taken && index < kernel.group_count; ++index) prepare(kernel.groups[index], counters.updates);
   if (kernel.loss_scale_window > 0) adapt_loss_scale(counters, kernel.loss_scale_window);
 }
 
-STEPCAST_INLINE void run_once(const Assign& kernel) { *kernel.target = kernel.value; }
+/// Follows BeginUpdate's `run_once`, for each tensor and in any order.
+STEPCAST_INLINE void prepare_tensor(const BeginUpdate& kernel, int index) {
+  if (kernel.control->taken == 0) return;
+  TensorState& tensor = kernel.tensors[index];
+  const Group& group = *tensor.group;
+  const std::int64_t updates = kernel.counters->updates - tensor.missed_updates;
+  tensor.sits_out =
+      kernel.attendance != nullptr && kernel.attendance[index] == 0 && !(kernel.has_residuals && updates > 1);
+  if (tensor.sits_out) {
+    ++tensor.missed_updates;
+    return;
+  }
+  const bool is_behind = tensor.missed_updates > 0;
+  tensor.correction1 = is_behind ? bias_correction(group, group.exact_beta1, updates) : group.correction1;
+  tensor.correction2 = is_behind ? bias_correction(group, group.exact_beta2, updates) : group.correction2;
+}
+
+STEPCAST_INLINE void run_once(const Assign& kernel) {
+  *kernel.target = kernel.source != nullptr ? *kernel.source : kernel.value;
+}
+
+STEPCAST_INLINE void run_once(const AssignGroup& kernel) { *kernel.target = kernel.value; }
+
+STEPCAST_INLINE void run_once(const AssignGradients& kernel) {
+  for (int index = 0; index < kernel.count; ++index) {
+    kernel.tensors[index].gradient = kernel.addresses[index];
+    kernel.attendance[index] = kernel.addresses[index] != nullptr ? 1 : 0;
+  }
+}
 
 STEPCAST_INLINE double joined(const Combine& kernel, double total, double other) {
   return kernel.rule == Combine::Rule::sum ? total + other : other > total ? other : total;

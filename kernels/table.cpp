@@ -23,9 +23,11 @@ bool is_aligned(const void* array, Type type) {
 
 bool is_aligned(const Segment& segment) {
   const Formats& formats = segment.formats;
-  return is_aligned(segment.input, formats.input) && is_aligned(segment.output, formats.output) &&
-         is_aligned(segment.master, formats.master) && is_aligned(segment.exp_avg, formats.moments) &&
-         is_aligned(segment.exp_avg_sq, formats.moments);
+  const bool input_is_aligned = segment.follows_gradient
+                                    ? segment.position * bytes_of(formats.input) % widest_access_bytes == 0
+                                    : is_aligned(segment.input, formats.input);
+  return input_is_aligned && is_aligned(segment.output, formats.output) && is_aligned(segment.master, formats.master) &&
+         is_aligned(segment.exp_avg, formats.moments) && is_aligned(segment.exp_avg_sq, formats.moments);
 }
 
 /// How many elements come before the first at which all arrays are aligned, if they ever are.

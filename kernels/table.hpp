@@ -46,12 +46,14 @@ struct Segment {
   std::int64_t elements = 0;
   std::int64_t position = 0;  ///< Of the first element within its tensor.
   const Group* group = nullptr;
+  const TensorState* tensor = nullptr;  ///< Optional.
   float weight_decay = 0;
   float norm_weight = 1;  ///< Multiplies the segment's squares.
   int slot = 0;           ///< Whose sum it adds to and whose norms or FP8 scale it reads. Ascending in a table.
   int scale_slot = 0;     ///< Whose three state scales it reads.
   Formats formats;
-  Type model = Type::fp32;  ///< Of the model's copy of the weight.
+  Type model = Type::fp32;        ///< Of the model's copy of the weight.
+  bool follows_gradient = false;  ///< The input is the tensor's present gradient, from `position` on.
   // `tile` sets these.
   bool aligned = false;  ///< Every array allows wide accesses.
   int first_tile = 0;

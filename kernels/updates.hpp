@@ -12,6 +12,9 @@ struct Parameter {
   L gradient;
 };
 
+STEPCAST_INLINE bool sits_out(const Segment& tile) { return tile.tensor != nullptr && tile.tensor->sits_out; }
+STEPCAST_INLINE float decay_of(const Segment& tile) { return tile.weight_decay * tile.group->decay_factor; }
+
 /// The arithmetic that Adam and LAMB share, with one tile's hyperparameters.
 struct UpdateRule {
   float gradient_multiplier;
@@ -21,9 +24,13 @@ struct UpdateRule {
 
   STEPCAST_INLINE UpdateRule(const Table& table, const Segment& tile)
       : gradient_multiplier(table.gate->gradient_multiplier),
-        coupled_decay(tile.group->decouples_decay ? 0 : tile.weight_decay),
-        decoupled_decay(tile.group->decouples_decay ? tile.weight_decay : 0),
-        group(*tile.group) {}
+        coupled_decay(tile.group->decouples_decay ? 0 : decay_of(tile)),
+        decoupled_decay(tile.group->decouples_decay ? decay_of(tile) : 0),
+        group(*tile.group) {
+    if (tile.tensor == nullptr) return;
+    group.correction1 = tile.tensor->correction1;
+    group.correction2 = tile.tensor->correction2;
+  }
 
   template <class L>
   STEPCAST_INLINE void advance_moments(Parameter<L>& parameter) const {
@@ -184,6 +191,7 @@ struct SgdPass {
   const Segment& tile;
   float gradient_multiplier;
   float lr;
+  float decay;
   float momentum;
 
   template <class L>
@@ -194,7 +202,7 @@ struct SgdPass {
   }
   template <class L>
   STEPCAST_INLINE void finish(int index, const Parameter<L>& parameter, typename L::Total* /*totals*/) const {
-    const L gradient = parameter.gradient * gradient_multiplier + parameter.weight * tile.weight_decay;
+    const L gradient = parameter.gradient * gradient_multiplier + parameter.weight * decay;
     const L velocity = parameter.exp_avg * momentum + gradient;
     const L weight = parameter.weight + velocity * -lr;
     if (tile.exp_avg != nullptr) velocity.store(tile.formats.moments, tile.exp_avg, index);
@@ -204,12 +212,14 @@ struct SgdPass {
 
 template <class Walker>
 STEPCAST_INLINE Totals run_tile(const Sgd& kernel, const Segment& tile, const Walker& walker) {
+  if (sits_out(tile)) return {};
   return walker.template walk<false>(
-      SgdPass{tile, kernel.table.gate->gradient_multiplier, tile.group->lr, kernel.momentum});
+      SgdPass{tile, kernel.table.gate->gradient_multiplier, tile.group->lr, decay_of(tile), kernel.momentum});
 }
 
 template <class Walker>
 STEPCAST_INLINE Totals run_tile(const Adam& kernel, const Segment& tile, const Walker& walker) {
+  if (sits_out(tile)) return {};
   const bool quantises = tile.formats.output == Type::e4m3 && kernel.fp8_scales != nullptr;
   return walker.template walk<true>(AdamPass{tile,
                                              {kernel.table, tile},
@@ -220,18 +230,24 @@ STEPCAST_INLINE Totals run_tile(const Adam& kernel, const Segment& tile, const W
 
 template <class Walker>
 STEPCAST_INLINE Totals run_tile(const AdamMaxima& kernel, const Segment& tile, const Walker& walker) {
-  return walker.template walk<true>(AdamMaximaPass{tile, {kernel.table, tile}, {tile, kernel.old_scales}});
+  const StateScales scales(tile, kernel.old_scales);
+  // The maxima that keep the scales as they are.
+  constexpr float peak = scaled_state_peak;
+  if (sits_out(tile)) return {{scales.weight * peak, scales.exp_avg * peak, scales.exp_avg_sq * peak}};
+  return walker.template walk<true>(AdamMaximaPass{tile, {kernel.table, tile}, scales});
 }
 
 template <class Walker>
 STEPCAST_INLINE Totals run_tile(const LambMoments& kernel, const Segment& tile, const Walker& walker) {
+  if (sits_out(tile)) return {};
   return walker.template walk<false>(LambMomentsPass{tile, {kernel.table, tile}, kernel.table.gate->first_update == 0});
 }
 
 template <class Walker>
 STEPCAST_INLINE Totals run_tile(const LambApply& kernel, const Segment& tile, const Walker& walker) {
+  if (sits_out(tile)) return {};
   const float* squares = kernel.squares + std::int64_t{2} * tile.slot;
-  const bool trusts = (tile.weight_decay != 0 || tile.group->always_trusts) && squares[0] != 0 && squares[1] != 0;
+  const bool trusts = (decay_of(tile) != 0 || tile.group->always_trusts) && squares[0] != 0 && squares[1] != 0;
   const float trust_ratio = trusts ? sqrtf(squares[1]) / sqrtf(squares[0]) : 1;
   return walker.template walk<false>(LambApplyPass{tile, {kernel.table, tile}, trust_ratio});
 }

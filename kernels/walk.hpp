@@ -69,6 +69,9 @@ template <FormatCode Code>
 STEPCAST_INLINE Segment tile_of(const Table& table, int tile) {
   Segment segment = table.segments[table.segment_of_tile[tile]];
   if constexpr (Code != mixed_formats) segment.formats = formats_of(Code);
+  if (segment.follows_gradient) {
+    segment.input = advanced(segment.tensor->gradient, segment.formats.input, segment.position);
+  }
   const std::int64_t first = std::int64_t{tile - segment.first_tile} * table.tile_elements;
   const std::int64_t left = segment.elements - first;
   return part_of(segment, first, left < table.tile_elements ? left : table.tile_elements);

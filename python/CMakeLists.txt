@@ -55,3 +55,5 @@ foreach(program stepcast stepcast-run stepcast-view)
 endforeach()
 
 stepcast_python_module(_core SOURCES core/module.cpp LIBRARIES stepcast::api)
+
+add_subdirectory(torch)

@@ -10,7 +10,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <utility>
 
 #include "cli/run/rank_notes.hpp"
@@ -27,29 +26,7 @@ constexpr int launched_check_status = 4;
 constexpr int launched_stop_status = 5;
 constexpr const char* launched_variable = "STEPCAST_LAUNCHED";
 
-bool is_set(const char* name) { return std::getenv(name) != nullptr; }
-
-std::optional<std::int64_t> integer_variable(const char* name) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? parse_integer(text) : std::nullopt;
-}
-
-/// False only for a process that is known to have no controlling terminal.
-bool may_have_terminal(std::int64_t process) {
-  std::string line;
-  if (!std::getline(std::ifstream(fmt::format("/proc/{}/stat", process)), line)) return true;
-  constexpr std::size_t terminal_field = 5;  // From the end of the program's name, which may hold spaces.
-  const std::vector<std::string_view> fields = split(std::string_view(line).substr(line.rfind(')')), ' ');
-  return fields.size() <= terminal_field || fields[terminal_field] != "0";
-}
-
-/// A command that is typed in the shell of `srun --pty` inherits the variables of that step without being one of its
-/// tasks. The tasks of a further srun inherit SLURM_PTY_PORT in turn, but no terminal.
-bool is_in_slurm_shell() {
-  if (!is_set("SLURM_PTY_PORT")) return false;
-  const auto task = integer_variable("SLURM_TASK_PID");
-  return !task || (*task != ::getpid() && may_have_terminal(*task));
-}
+bool is_launched() { return std::getenv(launched_variable) != nullptr; }
 
 /// With these, mpiexec and its ranks would join the launcher that started this process.
 void leave_outer_launcher() {
@@ -124,19 +101,9 @@ int await(pid_t child, const sigset_t& signals, bool ranks_save) {
 
 }  // namespace
 
-int launched_ranks() {
-  // MPICH's mpiexec sets PMI_SIZE as srun does, and MPI_LOCALNRANKS besides.
-  const bool by_mpiexec = is_set("OMPI_COMM_WORLD_SIZE") || is_set("MPI_LOCALNRANKS") || is_set(launched_variable);
-  if (!by_mpiexec && is_in_slurm_shell()) return 1;
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (is_set(name)) return static_cast<int>(integer_variable(name).value_or(1));
-  }
-  return 1;
-}
+int check_failure_status() { return is_launched() ? launched_check_status : 1; }
 
-int check_failure_status() { return is_set(launched_variable) ? launched_check_status : 1; }
-
-int stopped_status() { return is_set(launched_variable) ? launched_stop_status : signal_status + SIGTERM; }
+int stopped_status() { return is_launched() ? launched_stop_status : signal_status + SIGTERM; }
 
 void launch_ranks(int ranks, const std::vector<std::string>& words, bool save) {
   const std::string mpiexec = std::filesystem::exists(STEPCAST_MPIEXEC) ? STEPCAST_MPIEXEC : "mpiexec";

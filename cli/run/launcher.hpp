@@ -5,9 +5,6 @@
 
 namespace stepcast::cli {
 
-/// How many ranks mpirun or srun started this process among; 1 without either.
-int launched_ranks();
-
 /// What a rank exits with when a check fails: 1, unless `launch_ranks` has to tell that from mpiexec's own 1.
 int check_failure_status();
 /// Likewise for a rank that was told to end, and has saved: as a shell reports SIGTERM.

@@ -8,6 +8,7 @@
 
 #include "cli/common/load.hpp"
 #include "cli/run/launcher.hpp"
+#include "executor/network/launcher.hpp"
 #include "executor/network/mpi_network.hpp"
 #include "executor/network/thread_network.hpp"
 #include "executor/run/environment.hpp"
@@ -135,7 +136,7 @@ void run_on_ranks(const std::string& command, const Arguments& arguments,
                   const std::function<void(const JobDraft&, int ranks)>& check_input, const RankProcess::Body& body) {
   const LaunchFlags flags = read_launch_flags(arguments);
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit is then a failed write, like a full disk.
-  const int ranks = launched_ranks();
+  const int ranks = executor::launched_for_mpi().count;
   if (ranks > 1 || flags.ranks.value_or(1) == 1) {
     EarlyDraft draft = read_and_apply(arguments);
     hold_ending_signals();

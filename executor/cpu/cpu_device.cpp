@@ -5,14 +5,15 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <deque>
+#include <mutex>
 #include <random>
 #include <thread>
 #include <utility>
 #include <variant>
 
 #include "executor/cpu/host.hpp"
-#include "executor/cpu/loads.hpp"
 #include "executor/cpu/rounds.hpp"
 #include "executor/cpu/worker.hpp"
 #include "executor/run/placement.hpp"
@@ -28,6 +29,8 @@ constexpr std::int64_t stagger_bytes = 256 * 3;
 constexpr std::int64_t staggers = 16;
 /// MPI takes in one fragment for each test, and several arrive between two polls.
 constexpr int tests_in_poll = 4;
+/// How often a rank that sleeps until its network wakes it looks at the clock.
+constexpr std::chrono::milliseconds longest_sleep{50};
 
 template <class Handle, class Items>
 Handle last_of(const Items& items) {
@@ -36,16 +39,19 @@ Handle last_of(const Items& items) {
 
 class CpuDevice final : public Device {
  public:
-  CpuDevice(Network& network, CpuOptions options) : network_(network) {
+  CpuDevice(Network& network, CpuOptions options) : network_(network), run_load_(options.run_load) {
     const int neighbours = sharing_of(network, host_name()).count;
     const int cores = static_cast<int>(std::thread::hardware_concurrency());
     const bool shares_core = ranks_share_cores(network);
-    threads_ = std::clamp(shares_core ? 1 : cores / neighbours, 1, kernels::cpu::available_threads());
+    threads_ = options.threads.value_or(
+        std::clamp(shares_core ? 1 : cores / neighbours, 1, kernels::cpu::available_threads()));
     info_ = {processor_name(), shares_core, available_host_bytes() / neighbours, true};
     if (options.shuffle_seed) shuffle_.emplace(*options.shuffle_seed);
     add_stream();
+    network.set_listener([this] { advance_for_network(); });
   }
   ~CpuDevice() override {
+    network_.set_listener({});
     for (const TeamState& team : teams_) network_.abandon(team.end.channel);
   }
 
@@ -75,7 +81,7 @@ class CpuDevice final : public Device {
     return last_of<Event>(events_);
   }
   Team add_team(const TeamSpec& spec) override {
-    teams_.push_back({CpuTeam(spec.members, network_.rank(), host_channel + 1 + spec.communicator)});
+    teams_.push_back({CpuTeam(spec.members, network_.rank(), host_channel + 1 + spec.communicator, network_)});
     return last_of<Team>(teams_);
   }
   PreparedExchange prepare(Exchange exchange) override {
@@ -89,7 +95,7 @@ class CpuDevice final : public Device {
   }
 
   std::optional<PreparedLoad> prepare_load(const Load& load, const LoadScratch& scratch) override {
-    if (std::holds_alternative<Attention>(load)) return std::nullopt;
+    if (std::holds_alternative<Attention>(load) || run_load_ == nullptr) return std::nullopt;
     loads_.emplace_back(load, scratch);
     return last_of<PreparedLoad>(loads_);
   }
@@ -185,6 +191,7 @@ class CpuDevice final : public Device {
       captured_->emplace_back(stream, request);
       return;
     }
+    const std::lock_guard lock(mutex_);
     std::visit([&](const auto& alternative) { enqueue(stream, alternative); }, request);
     while (!shuffle_ && advance_any()) continue;
   }
@@ -221,9 +228,7 @@ class CpuDevice final : public Device {
   }
   bool run(PreparedLoad prepared) {
     const auto& load = loads_[static_cast<int>(prepared)];
-    if (const auto* gemm = std::get_if<Gemm>(&load.first))
-      return compute([&] { run_on_cpu(*gemm, load.second, threads_); });
-    return compute([&] { run_on_cpu(std::get<CopyLoad>(load.first), load.second, threads_); });
+    return compute([&] { run_load_(load.first, load.second, threads_); });
   }
   static bool run(Pause& pause) {
     if (!pause.start) pause.start = Clock::now();
@@ -260,7 +265,7 @@ class CpuDevice final : public Device {
     };
     // A stream with a backlog of kernels would otherwise keep the others from ever starting their traffic.
     if (!shuffle_) move_traffic();
-    if (shuffle_ || std::ranges::none_of(queues_, is_at_traffic)) {
+    if (shuffle_ || network_.moves_by_itself() || std::ranges::none_of(queues_, is_at_traffic)) {
       kernel();
     } else {
       if (!worker_) worker_.emplace();
@@ -288,14 +293,36 @@ class CpuDevice final : public Device {
   }
 
   void run_until(Place place) {
+    std::unique_lock lock(mutex_);
     if (shuffle_) std::ranges::shuffle(order_, *shuffle_);
+    std::int64_t rounds_seen = rounds_done_;
     for (Waiter waiter(network_, "a collective"); !has_reached(place);) {
-      const std::int64_t rounds_before = rounds_done_;
-      advance_any() || rounds_done_ > rounds_before ? waiter.note_progress() : waiter.pause();
+      if (advance_any() || rounds_done_ > rounds_seen) {
+        rounds_seen = rounds_done_;
+        waiter.note_progress();
+      } else if (network_.moves_by_itself()) {
+        waiter.check();
+        advanced_.wait_for(lock, longest_sleep);
+      } else {
+        waiter.pause();
+      }
+    }
+  }
+
+  void advance_for_network() {
+    const std::lock_guard lock(mutex_);
+    advanced_.notify_all();
+    try {
+      while (advance_any()) continue;
+    } catch (const MachineError&) {
+      computing_ = false;  // The network fails again for the rank's own thread, which can report it.
     }
   }
 
   Network& network_;
+  decltype(CpuOptions::run_load) run_load_;
+  std::mutex mutex_;  ///< Of the queues, against the network's threads.
+  std::condition_variable advanced_;
   DeviceInfo info_;
   int threads_ = 1;
   std::optional<std::mt19937_64> shuffle_;

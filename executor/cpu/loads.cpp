@@ -39,9 +39,7 @@ void multiply(const Gemm& gemm, const float* left, const float* right, float* pr
 #endif
 }
 
-}  // namespace
-
-void run_on_cpu(const CopyLoad& copy, const LoadScratch& scratch, int threads) {
+void run(const CopyLoad& copy, const LoadScratch& scratch, int threads) {
   constexpr std::int64_t piece_bytes = 1 << 18;
   const std::int64_t bytes = copy.bytes / 2;
 #pragma omp parallel for num_threads(threads) if (bytes > piece_bytes)
@@ -50,12 +48,19 @@ void run_on_cpu(const CopyLoad& copy, const LoadScratch& scratch, int threads) {
   }
 }
 
-void run_on_cpu(const Gemm& gemm, const LoadScratch& scratch, int threads) {
+void run(const Gemm& gemm, const LoadScratch& scratch, int threads) {
   for (std::int64_t index = 0; index < gemm.batch; ++index) {
     multiply(gemm, reinterpret_cast<const float*>(scratch.first) + index * gemm.m * gemm.k,
              reinterpret_cast<const float*>(scratch.second) + index * gemm.k * gemm.n,
              reinterpret_cast<float*>(scratch.output) + index * gemm.m * gemm.n, threads);
   }
+}
+
+}  // namespace
+
+void run_load_on_cpu(const Load& load, const LoadScratch& scratch, int threads) {
+  const auto* gemm = std::get_if<Gemm>(&load);
+  gemm != nullptr ? run(*gemm, scratch, threads) : run(std::get<CopyLoad>(load), scratch, threads);
 }
 
 }  // namespace stepcast::executor

@@ -4,8 +4,7 @@
 
 namespace stepcast::executor {
 
-void run_on_cpu(const CopyLoad& copy, const LoadScratch& scratch, int threads);
-/// In fp32, whatever its types, and with the system's BLAS if the build found one.
-void run_on_cpu(const Gemm& gemm, const LoadScratch& scratch, int threads);
+/// A CopyLoad or a Gemm. The Gemm is in fp32, whatever its types, and uses the system's BLAS if the build found one.
+void run_load_on_cpu(const Load& load, const LoadScratch& scratch, int threads);
 
 }  // namespace stepcast::executor

@@ -13,6 +13,8 @@ namespace {
 
 /// All members' runs together stay within the L2 cache, unless that would make each message tiny.
 constexpr std::int64_t elements_of_all_runs = 1 << 18;
+/// Where each round wakes other threads, fewer rounds are worth more than the cache.
+constexpr std::int64_t elements_of_all_relayed_runs = 1 << 21;
 constexpr std::int64_t least_run_elements = 1 << 12;
 /// Over TCP, MPI shakes hands before it sends more than 64 KiB, and beside a kernel each hand waits for a poll. A
 /// message too short to hide that travels in pieces that need no handshake.
@@ -150,11 +152,13 @@ void reduce(const Round& round, const CpuTeam& team) {
 
 }  // namespace
 
-CpuTeam::CpuTeam(RankGroup group, int rank, Channel own_channel)
+CpuTeam::CpuTeam(RankGroup group, int rank, Channel own_channel, const Network& network)
     : members(group),
       index((rank - group.first) / group.stride),
       channel(own_channel),
-      run_elements(std::max(least_run_elements, round_up(elements_of_all_runs / group.size, 2))),
+      run_elements(std::max(
+          least_run_elements,
+          round_up((network.moves_by_itself() ? elements_of_all_relayed_runs : elements_of_all_runs) / group.size, 2))),
       scratch(std::make_unique_for_overwrite<float[]>((2 * group.size + 1) * run_elements)) {}
 
 std::vector<Round> rounds_of(const Exchange& exchange, const CpuTeam& team) {
@@ -172,8 +176,8 @@ void start(const Round& round, const CpuTeam& team, Network& network) {
   }
   for (const TransferCall& message : round.messages) {
     const int peer = team.members.member(message.peer);
-    const std::size_t piece_bytes =
-        message.bytes <= longest_cut_message_bytes ? eager_piece_bytes : largest_message_bytes;
+    const bool is_cut = message.bytes <= longest_cut_message_bytes && !network.moves_by_itself();
+    const std::size_t piece_bytes = is_cut ? eager_piece_bytes : largest_message_bytes;
     for (std::span left(static_cast<std::byte*>(message.data), message.bytes); !left.empty();) {
       const std::span piece = left.first(std::min(left.size(), piece_bytes));
       message.sends ? network.send(team.channel, peer, piece) : network.receive(team.channel, peer, piece);

@@ -16,7 +16,7 @@ namespace stepcast::executor {
 
 /// One rank's end of a communicator.
 struct CpuTeam {
-  CpuTeam(RankGroup group, int rank, Channel own_channel);
+  CpuTeam(RankGroup group, int rank, Channel own_channel, const Network& network);
 
   RankGroup members;
   int index;

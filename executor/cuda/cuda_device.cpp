@@ -63,6 +63,7 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(Network& network, GpuChoice gpu, std::shared_ptr<CompiledKernels> compiled)
       : network_(network), info_(select_gpu(network, gpu)), attention_(std::move(compiled)), teams_(network) {
+    check(cudaGetDevice(&gpu_), "cudaGetDevice");
     streams_.push_back(make_stream());
   }
   ~CudaDevice() override {
@@ -169,16 +170,33 @@ class CudaDevice final : public Device {
     check(status, "cudaStreamEndCapture");
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiate(&executable, graph.get(), 0), "cudaGraphInstantiate");
-    graphs_.push_back(OwnedExecutable(executable));
+    graphs_.push_back({OwnedExecutable(executable)});
+    graphs_.back().exchanges = teams_.prepare_graph();
     return static_cast<Graph>(graphs_.size() - 1);
   }
   void replay(Graph graph) override {
-    check(cudaGraphLaunch(graphs_[static_cast<int>(graph)].get(), native(Stream::main)), "cudaGraphLaunch");
+    const auto& [executable, exchanges] = graphs_[static_cast<int>(graph)];
+    check(cudaGraphLaunch(executable.get(), native(Stream::main)), "cudaGraphLaunch");
+    if (exchanges) teams_.follow_graph(*exchanges, native(Stream::main));
   }
 
   std::string last_collective() const override { return teams_.last_collective(); }
 
+  std::optional<std::int64_t> oldest_open_exchange() override {
+    check(cudaSetDevice(gpu_), "cudaSetDevice");
+    // Otherwise a query from this thread would spoil a graph that the caller is capturing.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
+    return teams_.oldest_open_launch();
+  }
+  void abort_exchanges() noexcept override { teams_.abort(); }
+
  private:
+  struct CapturedGraph {
+    OwnedExecutable executable;
+    std::optional<PreparedExchange> exchanges;
+  };
+
   cudaStream_t native(Stream stream) const { return streams_[static_cast<int>(stream)].get(); }
   cudaEvent_t native(Event event) const { return events_[static_cast<int>(event)].get(); }
 
@@ -198,6 +216,7 @@ class CudaDevice final : public Device {
 
   Network& network_;
   DeviceInfo info_;
+  int gpu_ = 0;
   // The communicators go before the memory: freeing that waits for their kernels.
   std::vector<OwnedMemory> memory_;
   std::vector<OwnedNcclMemory> nccl_memory_;
@@ -207,7 +226,7 @@ class CudaDevice final : public Device {
   CudnnAttention attention_;
   std::vector<CudaLoad> loads_;
   NcclTeams teams_;
-  std::vector<OwnedExecutable> graphs_;
+  std::vector<CapturedGraph> graphs_;
   bool capturing_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "executor/cuda/nccl_teams.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -84,8 +85,12 @@ ncclResult_t state_of(ncclComm_t communicator, const char* call) {
 
 }  // namespace
 
-NcclTeams::~NcclTeams() {
-  if (teams_.empty()) return;
+NcclTeams::~NcclTeams() { abort(); }
+
+void NcclTeams::abort() noexcept {
+  // An interrupted wait lets go at once. A launch that is stuck behind a full queue does so only after the abort.
+  const std::unique_lock lock(calling_, std::chrono::seconds(1));
+  if (aborted_.exchange(true) || teams_.empty()) return;
   // As one group, all kernels are told to quit before any communicator waits for the GPU.
   ncclGroupStart();
   for (const TeamState& team : teams_) {
@@ -94,7 +99,12 @@ NcclTeams::~NcclTeams() {
   ncclGroupEnd();
 }
 
+void NcclTeams::require_unaborted() const {
+  if (aborted_) throw MachineError("the NCCL communicators were aborted");
+}
+
 void NcclTeams::close() noexcept {
+  if (aborted_) return;
   for (const TeamState& team : teams_) ncclCommDestroy(team.communicator);
   teams_.clear();
 }
@@ -113,6 +123,7 @@ ncclUniqueId NcclTeams::share_id(RankGroup members) {
 }
 
 void NcclTeams::await(ncclComm_t communicator, const char* call) {
+  require_unaborted();
   for (Waiter waiter(network_, call); state_of(communicator, call) == ncclInProgress;) waiter.pause();
 }
 
@@ -159,6 +170,17 @@ PreparedExchange NcclTeams::prepare(Exchange exchange) {
     prepared.operators.push_back(operator_of(call, team.communicator));
   }
   prepared.exchange = std::move(exchange);
+  return keep(std::move(prepared));
+}
+
+std::optional<PreparedExchange> NcclTeams::prepare_graph() {
+  if (teams_.empty()) return std::nullopt;
+  Prepared prepared{.done = make_event(false)};
+  prepared.exchange.name = "one in the step's CUDA graph";
+  return keep(std::move(prepared));
+}
+
+PreparedExchange NcclTeams::keep(Prepared prepared) {
   const std::lock_guard lock(mutex_);
   exchanges_.push_back(std::move(prepared));
   return static_cast<PreparedExchange>(exchanges_.size() - 1);
@@ -171,13 +193,23 @@ void NcclTeams::replace_calls(PreparedExchange exchange, const Exchange& calls) 
   prepared.operators.assign(calls.collectives.size(), ncclSum);
 }
 
+void NcclTeams::count_launch(Prepared& prepared) {
+  const std::lock_guard lock(mutex_);
+  prepared.launch_number = ++launches_;
+}
+
+void NcclTeams::follow_graph(PreparedExchange graph, cudaStream_t stream) {
+  Prepared& prepared = exchanges_[static_cast<int>(graph)];
+  count_launch(prepared);
+  check(cudaEventRecord(prepared.done.get(), stream), "cudaEventRecord");
+}
+
 void NcclTeams::launch(PreparedExchange exchange, cudaStream_t stream, bool captured) {
   Prepared& prepared = exchanges_[static_cast<int>(exchange)];
   const TeamState& team = teams_[static_cast<int>(prepared.exchange.team)];
-  {
-    const std::lock_guard lock(mutex_);
-    prepared.launch_number = ++launches_;
-  }
+  count_launch(prepared);
+  const std::lock_guard lock(calling_);
+  require_unaborted();
   NcclGroup group;
   for (std::size_t index = 0; index < prepared.operators.size(); ++index) {
     queue(prepared.exchange.collectives[index], prepared.operators[index], team.size, team.communicator, stream);
@@ -190,21 +222,36 @@ void NcclTeams::launch(PreparedExchange exchange, cudaStream_t stream, bool capt
 }
 
 void NcclTeams::check_health() const {
+  // A launch in progress checks its own communicator.
+  const std::unique_lock lock(calling_, std::try_to_lock);
+  require_unaborted();
+  if (!lock) return;
   for (const TeamState& team : teams_) state_of(team.communicator, "an NCCL communicator");
+}
+
+const NcclTeams::Prepared* NcclTeams::earliest_open() const {
+  const Prepared* earliest = nullptr;
+  for (const Prepared& prepared : exchanges_) {
+    if (prepared.launch_number == 0 || (earliest != nullptr && prepared.launch_number > earliest->launch_number))
+      continue;
+    if (cudaEventQuery(prepared.done.get()) == cudaErrorNotReady) earliest = &prepared;
+  }
+  return earliest;
 }
 
 std::string NcclTeams::last_collective() const {
   const std::lock_guard lock(mutex_);
-  const Prepared* latest = nullptr;
-  const Prepared* earliest_open = nullptr;
-  for (const Prepared& prepared : exchanges_) {
-    if (prepared.launch_number == 0) continue;
-    if (prepared.launch_number == launches_) latest = &prepared;
-    const bool is_earlier = earliest_open == nullptr || prepared.launch_number < earliest_open->launch_number;
-    if (is_earlier && cudaEventQuery(prepared.done.get()) == cudaErrorNotReady) earliest_open = &prepared;
-  }
-  const Prepared* named = earliest_open != nullptr ? earliest_open : latest;
-  return named == nullptr ? std::string() : named->exchange.name;
+  if (launches_ == 0) return {};
+  const Prepared* open = earliest_open();
+  return (open != nullptr ? *open : *std::ranges::find(exchanges_, launches_, &Prepared::launch_number)).exchange.name;
+}
+
+std::optional<std::int64_t> NcclTeams::oldest_open_launch() const {
+  const std::lock_guard lock(mutex_);
+  const Prepared* open = earliest_open();
+  if (open == nullptr) return std::nullopt;
+  check_health();
+  return open->launch_number;
 }
 
 }  // namespace stepcast::executor

@@ -88,6 +88,13 @@ class Device {
 
   /// The name of the exchange that the rank is in, or was in last; empty before the first. Safe from any thread.
   virtual std::string last_collective() const = 0;
+
+  // For a watchdog's thread, on a device whose exchanges run while the rank makes no call.
+
+  /// A number of the earliest exchange that is queued and not done, which no later one has.
+  virtual std::optional<std::int64_t> oldest_open_exchange() { return std::nullopt; }
+  /// Ends all exchanges, so that the streams run on. The network must have been interrupted.
+  virtual void abort_exchanges() noexcept {}
 };
 
 }  // namespace stepcast::executor

@@ -1,20 +1,34 @@
+#include <fmt/core.h>
+
 #include "executor/device/backend.hpp"
 #include "executor/library/trainer.hpp"
+#include "executor/network/launcher.hpp"
 #include "executor/network/mpi_network.hpp"
 #include "executor/network/thread_network.hpp"
 
 namespace stepcast {
 namespace {
 
-std::unique_ptr<executor::Network> join_ranks(const DistributedOptimizer::Options& options) {
+std::unique_ptr<executor::Network> open_network(const DistributedOptimizer::Options& options) {
   // A timeout that makes no sense is refused once the ranks can do so together.
   const double timeout = options.timeout_seconds > 0 ? options.timeout_seconds : executor::default_timeout_seconds;
-  if (options.mpi_communicator || executor::mpi_is_running()) {
+  if (!options.trains_alone && (options.mpi_communicator || executor::mpi_is_running())) {
     return executor::make_mpi_network(timeout, options.mpi_communicator);
   }
   std::unique_ptr<executor::Network> alone = executor::make_lone_network();
   alone->set_timeout_seconds(timeout);
   return alone;
+}
+
+std::unique_ptr<executor::Network> join_ranks(const DistributedOptimizer::Options& options) {
+  std::unique_ptr<executor::Network> network = open_network(options);
+  const executor::Launched launched = executor::launched_processes();
+  if (options.trains_alone || options.mpi_communicator || network->size() > 1 || launched.count <= 1) return network;
+  throw InputError(fmt::format(
+      "{} is {}, but MPI joins this process to no other, so each would train alone. Start them with the mpirun or "
+      "`srun --mpi=pmix` of a build with MPI, and call MPI_Init first; from PyTorch, use stepcast.torch; or set "
+      "trains_alone",
+      launched.variable, launched.count));
 }
 
 }  // namespace
@@ -48,6 +62,6 @@ const float* DistributedOptimizer::loss_scale_on_device() const { return trainer
 
 DistributedOptimizer::Status DistributedOptimizer::status() { return trainer_->status(); }
 void DistributedOptimizer::save(const std::string& path) { trainer_->save(path); }
-void DistributedOptimizer::load(const std::string& path) { trainer_->load(path); }
+void DistributedOptimizer::load(const std::string& path, bool drops_state) { trainer_->load(path, drops_state); }
 
 }  // namespace stepcast

@@ -2,7 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cstdlib>
+
+#include "executor/library/weight_types.hpp"
+#include "executor/run/environment.hpp"
 #include "sim/formats/job_inputs.hpp"
+#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 
 namespace stepcast::executor {
@@ -10,7 +16,24 @@ namespace {
 
 using Type = DistributedOptimizer::Type;
 
-void check_arguments(const Parameters& parameters, const LibraryOptions& options) {
+DType type_of(const DistributedOptimizer::Parameter& parameter, DType model_type) {
+  return parameter.type == Type::fp32   ? DType::fp32
+         : parameter.type == Type::fp16 ? DType::fp16
+         : parameter.type == Type::bf16 ? DType::bf16
+                                        : model_type;
+}
+
+/// The narrowest type that holds every trained weight as it is.
+DType common_type(const Parameters& parameters, DType model_type) {
+  std::optional<DType> common;
+  for (const DistributedOptimizer::Parameter& parameter : parameters) {
+    const DType type = type_of(parameter, model_type);
+    if (!parameter.frozen) common = common.value_or(type) == type ? type : DType::fp32;
+  }
+  return common.value_or(model_type);
+}
+
+void check_arguments(const Parameters& parameters, const LibraryOptions& options, bool gradients_come_later) {
   if (parameters.empty()) throw InputError("the optimizer has no parameters; list at least one");
   if (!(options.timeout_seconds > 0)) throw InputError("timeout_seconds must be above 0");
   if (options.loss_scale_window < 0) throw InputError("loss_scale_window must not be negative");
@@ -21,7 +44,7 @@ void check_arguments(const Parameters& parameters, const LibraryOptions& options
                        fmt::format("its group is {}, but there are {} groups", parameter.group, options.groups.size()));
     }
     if (parameter.weight == nullptr) throw InputError(origin, "its weight is null");
-    if (parameter.gradient == nullptr && !parameter.frozen && !options.holds_tensors) {
+    if (parameter.gradient == nullptr && !parameter.frozen && !gradients_come_later) {
       throw InputError(origin, "its gradient is null; give one, freeze it, or set holds_tensors");
     }
   }
@@ -43,6 +66,7 @@ JobDraft draft_for(const Parameters& parameters, const LibraryOptions& options) 
   JobDraft draft = read_job_inputs(files, options.settings);
   JobDraft model;
   model.set("model.tensors", tensor_list(parameters, options), {"the parameters"});
+  model.set("training.software", "native", {"the library"});
   draft.merge(std::move(model));
   // The caller adds up the micro-batches, so the plan has one.
   std::erase_if(draft.entries, [](const auto& entry) { return entry.first.starts_with("batch."); });
@@ -51,6 +75,9 @@ JobDraft draft_for(const Parameters& parameters, const LibraryOptions& options) 
 
 void check_job(const Job& job, const LibraryOptions& options) {
   if (job.optimizer.kind == OptimizerKind::none) throw InputError("optimizer.kind is none; choose an optimizer");
+  if (std::ranges::all_of(job.model.tensors, &ListedTensor::frozen)) {
+    throw InputError("every parameter is frozen; leave at least one to train");
+  }
   if (job.optimizer.kind == OptimizerKind::lamb && job.optimizer.lamb.skip_allgather) {
     throw InputError("optimizer.skip_allgather is true, but the library gathers the weights itself; switch it off");
   }
@@ -70,36 +97,20 @@ Hyperparameters hyperparameters_of(const DistributedOptimizer::Group& group, con
   return changed.optimizer.hyper;
 }
 
-}  // namespace
-
-LocalJob plan_for_caller(const Parameters& parameters, const LibraryOptions& options, Network& network) {
-  const int ranks_per_node = ranks_on_first_host(network);
-  LocalJob local;
-  together(network, [&] {
-    check_arguments(parameters, options);
-    local = plan_locally(draft_for(parameters, options), network.size(), ranks_per_node);
-    check_job(local.job, options);
-    // The caller applies the scale, so only one that has asked for a moving scale is sure to read it.
-    if (local.automatic_loss_scale && options.loss_scale_window == 0) {
-      throw InputError(
-          "fp16 rounds small gradients to zero unless the loss is scaled; set loss_scale_window (1000 is usual) or "
-          "training.loss_scale, and multiply the loss by status().loss_scale");
-    }
-    for (const DistributedOptimizer::Group& group : options.groups) hyperparameters_of(group, local.job);
-  });
-  return local;
-}
-
-std::vector<OwnTensor> own_tensors_of(const Parameters& parameters, const Job& job) {
+std::vector<OwnTensor> own_tensors_of(const Parameters& parameters, DType model_type) {
   std::vector<OwnTensor> tensors;
   for (const DistributedOptimizer::Parameter& parameter : parameters) {
-    const kernels::Type type = kernel_type(parameter.type == Type::fp32   ? DType::fp32
-                                           : parameter.type == Type::fp16 ? DType::fp16
-                                           : parameter.type == Type::bf16 ? DType::bf16
-                                                                          : job.training.model_type());
+    const kernels::Type type = kernel_type(type_of(parameter, model_type));
     tensors.push_back({{parameter.weight, type}, {parameter.frozen ? nullptr : parameter.gradient, type}});
   }
   return tensors;
+}
+
+/// On one rank, these plans do nothing to a gradient but copy it to where the update reads it.
+bool only_copies_gradients(const Job& job) {
+  using enum OptimizerKind;
+  const OptimizerKind kind = job.optimizer.kind;
+  return job.cluster.gpus == 1 && (kind == lamb ? job.optimizer.lamb.clip_after_ar : kind == adam || kind == nemo_adam);
 }
 
 RankOptions rank_options_of(const Parameters& parameters, const LibraryOptions& options, const Job& job) {
@@ -107,8 +118,83 @@ RankOptions rank_options_of(const Parameters& parameters, const LibraryOptions& 
   for (const DistributedOptimizer::Group& group : options.groups)
     chosen.groups.push_back(hyperparameters_of(group, job));
   for (const DistributedOptimizer::Parameter& parameter : parameters) chosen.group_of_tensor.push_back(parameter.group);
-  if (!options.holds_tensors) chosen.own_tensors = own_tensors_of(parameters, job);
   return chosen;
+}
+
+void settle_loss_scale(JobDraft& draft, const Parameters& parameters, const LibraryOptions& options, DType model_type) {
+  const auto has_fp16_gradient = [&](const DistributedOptimizer::Parameter& parameter) {
+    return !parameter.frozen && (options.holds_tensors ? model_type : type_of(parameter, model_type)) == DType::fp16;
+  };
+  if (draft.find("training.loss_scale") != nullptr || std::ranges::none_of(parameters, has_fp16_gradient)) return;
+  // The caller applies the scale, so only one that has asked for a moving scale is sure to read it.
+  if (options.loss_scale_window == 0) {
+    throw InputError(
+        "fp16 rounds small gradients to zero unless the loss is scaled; set loss_scale_window (1000 is usual) or "
+        "training.loss_scale, and multiply the loss by status().loss_scale");
+  }
+  draft.assume("training.loss_scale", first_automatic_loss_scale, {"the parameters"}, "their gradients are fp16");
+}
+
+/// NCCL has yet to make our communicators, but the caller has started CUDA.
+void adopt_environment(JobDraft& draft, DistributedOptimizer::Backend backend) {
+  if (backend == DistributedOptimizer::Backend::cpu) return;
+  constexpr const char* read_by_cuda = "CUDA_DEVICE_MAX_CONNECTIONS";
+  if (const Setting* setting = draft.find(fmt::format("env.{}", read_by_cuda))) {
+    const char* present = std::getenv(read_by_cuda);
+    const std::string wanted = plain_text(setting->value);
+    if (present == nullptr || wanted != present) {
+      throw InputError(setting->origin,
+                       fmt::format("the job needs {0}={1}, which CUDA reads as it starts; export it before you start "
+                                   "the program, or drop it with the setting env.{0}=",
+                                   read_by_cuda, wanted));
+    }
+  }
+  apply_environment(draft);
+}
+
+CallerJob plan_alone(const Parameters& parameters, const LibraryOptions& options, bool for_framework, int ranks,
+                     int ranks_per_node) {
+  JobDraft draft = draft_for(parameters, options);
+  adopt_environment(draft, options.backend);
+  // Its autograd owns the gradients, so a buffer for all of them would be a second copy, and they move between steps.
+  for (const char* key : {"optimizer.contiguous_grad_buffer", "optimizer.nccl_ub", "training.cuda_graphs"}) {
+    if (for_framework) draft.assume(key, false, {"the framework"}, "it keeps the gradients");
+  }
+  const DType model_type = stated_weight_type(draft);
+  if (!for_framework) settle_loss_scale(draft, parameters, options, model_type);
+  if (!options.holds_tensors) fit_to_weight_type(draft, common_type(parameters, model_type));
+  CallerJob made{plan_locally(std::move(draft), ranks, ranks_per_node), own_tensors_of(parameters, model_type)};
+  check_job(made.job, options);
+  made.rank_options = rank_options_of(parameters, options, made.job);
+  return made;
+}
+
+}  // namespace
+
+Job resolve_for_framework(const Parameters& parameters, const LibraryOptions& options, int ranks) {
+  return plan_alone(parameters, options, true, ranks, ranks).job;
+}
+
+CallerJob plan_for_caller(const Parameters& parameters, const LibraryOptions& options,
+                          const std::optional<HostFramework>& framework, Network& network) {
+  const int ranks_per_node = ranks_on_first_host(network);
+  CallerJob made;
+  together(network, [&] {
+    check_arguments(parameters, options, options.holds_tensors || framework);
+    made = plan_alone(parameters, options, framework.has_value(), network.size(), ranks_per_node);
+  });
+  if (!options.holds_tensors) made.rank_options.own_tensors = made.own_tensors;
+  if (framework) {
+    // The plan's warnings are of padding, which only a job file's sizes can cause, and of what is not predicted.
+    const auto is_of_plan = [&](const std::string& text) {
+      return std::ranges::count(made.plan.notes.warnings, text) > 0;
+    };
+    if (options.job_file.empty()) std::erase_if(made.notes.warnings, is_of_plan);
+    made.rank_options.allocator = framework->allocator;
+    made.rank_options.gradient_access =
+        only_copies_gradients(made.job) ? GradientAccess::in_place : GradientAccess::moving;
+  }
+  return made;
 }
 
 }  // namespace stepcast::executor

@@ -3,9 +3,12 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "executor/library/attendance.hpp"
 #include "executor/library/setup.hpp"
+#include "executor/library/watchdog.hpp"
 #include "executor/step/runner.hpp"
 
 namespace stepcast {
@@ -17,7 +20,7 @@ class DistributedOptimizer::Trainer {
   using OpenDevice = std::function<std::unique_ptr<executor::Device>(executor::Network&)>;
 
   Trainer(const std::vector<Parameter>& parameters, const Options& options, std::unique_ptr<executor::Network> network,
-          const OpenDevice& open_device);
+          const OpenDevice& open_device, const std::optional<executor::HostFramework>& framework = {});
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
@@ -36,7 +39,27 @@ class DistributedOptimizer::Trainer {
   void step(void* stream);
   Status status();
   void save(const std::string& path);
-  void load(const std::string& path);
+  void load(const std::string& path, bool drops_state = false);
+
+  // A HostFramework takes a step in parts: `offer_gradient` for any of the tensors, `reduce`, perhaps `measure_norm`,
+  // and `update`. Pointers are to the device's memory, which must stay until `stream` has got past `update` or
+  // `discard_reduction`. A null gradient is none, a null scale or factor 1. All but the first are for all ranks.
+
+  bool overlaps_gathers() const { return overlaps_gathers_; }
+  void set_group(int group, const Hyperparameters& hyper);
+  void offer_gradient(int parameter, const void* gradient, void* stream);
+  /// Takes the gradients that were not offered. After a first call it only changes the loss scale.
+  void reduce(std::span<const void* const> gradients, const float* loss_scale, void* stream);
+  /// Follows `reduce`, and makes room for other gradients.
+  void discard_reduction(void* stream);
+  /// Of the reduced gradient, without the loss scale.
+  void measure_norm(float* norm, void* stream);
+  /// Without `measure_norm`, a gradient that is not finite goes unnoticed.
+  void update(const float* factor, void* stream);
+  /// Waits for the device, and runs work that reads or writes the rank's state.
+  void with_state(const std::function<void(executor::Rank&)>& work);
+  /// Goes on from the counters that such work has written.
+  void resume();
 
  private:
   struct Slot {
@@ -47,36 +70,54 @@ class DistributedOptimizer::Trainer {
     executor::Event weight_ready{};
     executor::Event gradient_ready{};
     bool announced = false;
+    bool has_gradient = false;
+  };
+  struct GroupValues {
+    kernels::Group values;
+    bool is_sent = true;
   };
 
   const Slot& slot(int parameter) const;
   executor::OwnTensor held(executor::OwnTensor planned, const Tensor& tensor);
-  void make_slots(bool holds_tensors);
-  void adopt_weights(const std::vector<executor::OwnTensor>& first);
+  void make_slots(bool holds_tensors, const std::optional<executor::HostFramework>& framework);
+  std::vector<executor::Array> fixed_gradients() const;
+  void adopt_weights(bool are_equal);
   void copy_at(const executor::Mark& mark);
-  void take_gradient(const executor::Mark& mark);
+  void take_gradients(bool only_announced);
+  void announce(int parameter, void* stream);
+  void follow_caller(void* stream);
+  void lead_caller(void* stream);
+  void send_groups();
+  void decide(const float* factor, bool has_norm);
   void run_forward_part();
-  void finish_step();
+  void run_norm();
+  void run_update(const float* factor);
+  void replay_step();
+  void end_step(void* stream);
+  void forget_gradients();
+  void begin_at(std::int64_t step);
   /// Turns a failure of the device or a peer into one that names the rank's last collective, and refuses later calls.
-  template <class Work>
-  void guarded(const Work& work);
+  void guarded(const std::function<void()>& work);
 
   std::unique_ptr<executor::Network> network_;
-  executor::LocalJob local_;
+  executor::CallerJob local_;
   std::unique_ptr<executor::Device> device_;
   executor::Rank rank_;
   executor::Runner runner_;
   std::vector<Slot> slots_;
+  std::vector<GroupValues> groups_;
+  std::optional<executor::Attendance> attendance_;
   kernels::Launch zeroing_;
   executor::Stream zeroing_stream_;
   executor::Event handed_over_;  ///< Between the caller's stream and ours.
   executor::Event stepped_;
+  std::size_t first_gradient_position_ = 0;
   bool on_cpu_;
   bool overlaps_gathers_ = false;
-  int gradient_count_ = 0;
-  int gradients_taken_ = 0;
+  bool has_norm_ = false;
   bool warmed_up_ = false;
   bool accumulating_ = false;
+  executor::Watchdog watchdog_;
 };
 
 }  // namespace stepcast

@@ -47,15 +47,18 @@ std::string outcome_of(const std::function<void()>& work, const Network& network
 
 }  // namespace
 
-void Waiter::pause() {
+void Waiter::check() {
   const std::chrono::duration<double> waited = Clock::now() - since_;
-  if (network_.interrupted() || waited.count() > network_.timeout_seconds()) {
-    network_.give_up();
-    if (network_.interrupted()) throw MachineError(fmt::format("interrupted while waiting for {}", awaited_));
-    throw MachineError(
-        fmt::format("waited {:g} s for {}; a peer has died or stalled", network_.timeout_seconds(), awaited_));
-  }
-  if (waited < longest_wait_awake) return std::this_thread::yield();
+  if (!network_.interrupted() && waited.count() <= network_.timeout_seconds()) return;
+  network_.give_up();
+  if (network_.interrupted()) throw MachineError(fmt::format("interrupted while waiting for {}", awaited_));
+  throw MachineError(
+      fmt::format("waited {:g} s for {}; a peer has died or stalled", network_.timeout_seconds(), awaited_));
+}
+
+void Waiter::pause() {
+  check();
+  if (Clock::now() - since_ < longest_wait_awake) return std::this_thread::yield();
   std::this_thread::sleep_for(nap);
 }
 

@@ -39,6 +39,11 @@ class Network {
   /// Gives up the channel's incomplete messages.
   virtual void abandon(Channel channel) noexcept = 0;
 
+  /// Whether messages move while the rank makes no call. Another thread then calls the listener whenever a channel
+  /// other than the host's has settled. Replacing the listener waits for a call in progress.
+  virtual bool moves_by_itself() const { return false; }
+  virtual void set_listener(const std::function<void()>& /*listener*/) {}
+
   double timeout_seconds() const { return timeout_seconds_; }
   void set_timeout_seconds(double seconds) { timeout_seconds_ = seconds; }
   /// Makes the present and all later waits fail. Safe from any thread.
@@ -62,6 +67,8 @@ class Waiter {
   Waiter(Network& network, std::string_view awaited) : network_(network), awaited_(awaited) {}
 
   void note_progress() { since_ = Clock::now(); }
+  /// For a loop that waits in a way of its own.
+  void check();
   /// Yields the processor, and sleeps once the wait is long enough for that to cost little.
   void pause();
 

@@ -121,12 +121,16 @@ void load_residual(Rank& rank, TensorFile& file, const Placement& placement) {
     }
     // Into both copies, since a dense step writes neither.
     for (const int half : {0, 1}) {
-      copy.write(rank.memory.array(half_of(layout.residuals, half)).from(placement.extent.begin + first), values);
+      copy.write(residual_of(rank, placement.extent, half).from(first), values);
     }
   });
 }
 
 }  // namespace
+
+Array residual_of(const Rank& rank, Extent extent, std::int64_t updates) {
+  return rank.memory.array(half_of(rank.program.sparse->residuals, updates)).from(extent.begin);
+}
 
 std::vector<RankTensor> sparse_tensors(const Rank& rank, std::int64_t updates) {
   if (!rank.program.sparse) return {};

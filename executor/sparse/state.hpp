@@ -21,6 +21,8 @@ struct RankTensor {
   std::function<void(std::int64_t first, std::span<float> values)> read;  ///< Only on its owner.
 };
 
+/// This rank's residual of a placement's extent, as so many updates have left it. The plan must have residuals.
+Array residual_of(const Rank& rank, Extent extent, std::int64_t updates);
 /// The residuals, and the thresholds and regions, as so many updates have left them.
 std::vector<RankTensor> sparse_tensors(const Rank& rank, std::int64_t updates);
 /// Names the settings under which the thresholds and regions hold.

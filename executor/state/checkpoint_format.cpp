@@ -12,6 +12,7 @@ namespace stepcast::executor {
 namespace {
 
 constexpr const char* version_key = "stepcast_checkpoint_version";
+constexpr const char* missed_prefix = "missed_updates/";
 constexpr const char* window_key = "loss_scale_window";
 constexpr const char* setting_key = "loss_scale_is_setting";
 
@@ -83,6 +84,23 @@ SavedLossScale saved_loss_scale(const TensorFile& file) {
   const bool adapts = file.metadata().contains(window_key);
   return {adapts ? static_cast<int>(count_of(file, window_key, std::numeric_limits<int>::max())) : 0,
           text_of(file, setting_key) == "true"};
+}
+
+void add_missed_updates(const Plan& plan, std::span<const std::int64_t> missed, Metadata& metadata) {
+  for (int tensor = 0; const std::int64_t count : missed) {
+    if (count > 0) metadata[missed_prefix + share_of(plan, 0, tensor).name] = std::to_string(count);
+    ++tensor;
+  }
+}
+
+std::vector<std::int64_t> saved_missed_updates(const Plan& plan, int rank, const TensorFile& file) {
+  std::vector<std::int64_t> missed(plan.stage_of(plan.program_of(rank)).tensors.size());
+  const std::int64_t updates = counters_of(file).updates;
+  for (int tensor = 0; std::int64_t& count : missed) {
+    const std::string key = missed_prefix + share_of(plan, rank, tensor++).name;
+    if (file.metadata().contains(key)) count = count_of(file, key.c_str(), updates);
+  }
+  return missed;
 }
 
 std::optional<std::int64_t> saved_steps(const TensorFile& file) {

@@ -32,6 +32,9 @@ struct SavedLossScale {
 };
 void add_loss_scale_metadata(SavedLossScale scale, Metadata& metadata);
 SavedLossScale saved_loss_scale(const TensorFile& file);
+/// For each of a rank's tensors, the updates for which no rank had a gradient of it. Only counts above 0 are stored.
+void add_missed_updates(const Plan& plan, std::span<const std::int64_t> missed, Metadata& metadata);
+std::vector<std::int64_t> saved_missed_updates(const Plan& plan, int rank, const TensorFile& file);
 /// The `steps` of a checkpoint of any version; nothing for another file.
 std::optional<std::int64_t> saved_steps(const TensorFile& file);
 

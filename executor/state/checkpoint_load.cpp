@@ -73,7 +73,11 @@ std::int64_t load_checkpoint(Rank& rank, const std::filesystem::path& path, Resu
   rank.device.finish_all();
   std::optional<TensorFile> file;
   kernels::Counters counters;
-  together(rank.network, [&] { counters = require_checkpoint(rank.plan, file.emplace(path)); });
+  std::vector<std::int64_t> missed_updates;
+  together(rank.network, [&] {
+    counters = require_checkpoint(rank.plan, file.emplace(path));
+    missed_updates = saved_missed_updates(rank.plan, rank.number, *file);
+  });
   verify(*file, counters, rank.network);
   together(rank.network, [&] {
     if (options.restarts_loss_scale || saved_loss_scale(*file).is_setting) {
@@ -90,6 +94,7 @@ std::int64_t load_checkpoint(Rank& rank, const std::filesystem::path& path, Resu
     load_state(rank, source, {.with_moments = true, .was_updated = counters.updates > 0, .source = file->name()});
     load_sparse_state(rank, *file, counters.updates);
     rank.write_counters(counters);
+    rank.write_missed_updates(missed_updates);
   });
   return counters.steps;
 }

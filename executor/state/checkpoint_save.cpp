@@ -71,6 +71,7 @@ class Saver {
     const int window = rank_.options.loss_scale_window;
     add_loss_scale_metadata({window, window == 0 && counters_.loss_scale == static_cast<float>(rank_.plan.loss_scale)},
                             metadata);
+    add_missed_updates(rank_.plan, missed_updates_, metadata);
     add_sparse_metadata(rank_, counters_.updates, metadata);
     metadata[checksum_key] = checksum_.text();
     return tensor_file_header(tensors, metadata);
@@ -144,6 +145,7 @@ class Saver {
   kernels::Counters counters_;
   std::vector<RankTensor> rank_tensors_ = sparse_tensors(rank_, counters_.updates);
   // Only rank 0 uses these.
+  std::vector<std::int64_t> missed_updates_ = rank_.read_missed_updates();
   Checksum checksum_;
   std::optional<AtomicFile> file_;
   std::exception_ptr failure_;

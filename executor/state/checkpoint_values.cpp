@@ -52,9 +52,11 @@ bool is_state(const std::string& name) {
 }
 
 [[noreturn]] void refuse_loss(const TensorFile& file, const std::string& name, const std::string& fate) {
-  throw InputError({file.name()}, fmt::format("holds \"{}\", which this job's optimizer would {}; resume under "
-                                              "settings that keep it, or accept the loss with --drop-state",
-                                              name, fate));
+  throw InputError(
+      {file.name()},
+      fmt::format("holds \"{}\", which this job's optimizer would {}; resume under "
+                  "settings that keep it, or accept the loss with --drop-state (in the library, drops_state)",
+                  name, fate));
 }
 
 void check_piece(const TensorFile& file, const std::string& name, const Room* room, bool drops_state,

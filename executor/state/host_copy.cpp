@@ -29,7 +29,7 @@ void HostCopy::round(std::span<float> values, kernels::Type type, float factor) 
 void HostCopy::write_halves(void* high, void* low, std::span<const float> values) {
   halves_.resize(values.size());
   std::ranges::transform(values, halves_.begin(), [](float value) { return kernels::high_half(value); });
-  device_.upload(high, std::as_bytes(std::span(halves_)));
+  if (high != nullptr) device_.upload(high, std::as_bytes(std::span(halves_)));
   std::ranges::transform(values, halves_.begin(), [](float value) { return kernels::low_half(value); });
   device_.upload(low, std::as_bytes(std::span(halves_)));
 }

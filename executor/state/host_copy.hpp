@@ -29,7 +29,7 @@ class HostCopy {
 
   void write(Array to, std::span<const float> values, float factor = 1);
   void read(Array from, std::span<float> values, float factor = 1);
-  /// Values that are kept as a bf16 and a remainder.
+  /// Values that are kept as a bf16 and a remainder. Where `high` is null, only the remainders are written.
   void write_halves(void* high, void* low, std::span<const float> values);
   void read_halves(const void* high, const void* low, std::span<float> values);
   /// Multiplies by `factor`, and rounds as a store in `type` would.

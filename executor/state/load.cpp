@@ -23,6 +23,11 @@ float overflow_of(kernels::Type type) {
   return type == kernels::Type::fp16 ? 65520.0F : std::numeric_limits<float>::infinity();
 }
 
+Array array_of(const kernels::Segment& shard, Field field) {
+  if (field == Field::param) return {shard.master, shard.formats.master};
+  return {field == Field::exp_avg ? shard.exp_avg : shard.exp_avg_sq, shard.formats.moments};
+}
+
 class Loader {
  public:
   Loader(Rank& rank, const StateSource& source, const LoadOptions& options)
@@ -38,11 +43,25 @@ class Loader {
       const kernels::Segment shard = shard_segment(rank_, *partition, fragment);
       load_own_weight(*partition, shard, fp8_scale);
       if (!options_.with_moments) continue;
-      if (shard.exp_avg != nullptr)
-        load_field(*partition, shard, Field::exp_avg, {shard.exp_avg, shard.formats.moments});
+      if (shard.exp_avg != nullptr) load_field(*partition, shard, Field::exp_avg);
       if (shard.exp_avg_sq == nullptr) continue;
-      load_field(*partition, shard, Field::exp_avg_sq, {shard.exp_avg_sq, shard.formats.moments});
+      load_field(*partition, shard, Field::exp_avg_sq);
     }
+  }
+
+  void load_field(const Partition& partition, const kernels::Segment& shard, Field field) {
+    const Array to = array_of(shard, field);
+    float scale = 1;
+    if (shard.formats.scaled) {
+      scale = largest(field, shard.position, shard.elements) / kernels::scaled_state_peak;
+      copy_.write(state_scale(rank_, partition, shard, field), {&scale, 1});
+    }
+    read(field, shard.position, shard.elements, [&](std::int64_t first, std::span<float> values) {
+      if (shard.formats.scaled) {
+        for (float& value : values) value = scale > 0 ? value / scale : 0;
+      }
+      copy_.write(to.from(first), values);
+    });
   }
 
  private:
@@ -105,22 +124,8 @@ class Loader {
       copy_.write({piece.output, piece.formats.output}, values, fp8_scale);
     });
     if (!split && shard.master != shard.output) {
-      load_field(partition, shard, Field::param, {shard.master, shard.formats.master});
+      load_field(partition, shard, Field::param);
     }
-  }
-
-  void load_field(const Partition& partition, const kernels::Segment& shard, Field field, Array to) {
-    float scale = 1;
-    if (shard.formats.scaled) {
-      scale = largest(field, shard.position, shard.elements) / kernels::scaled_state_peak;
-      copy_.write(state_scale(rank_, partition, shard, field), {&scale, 1});
-    }
-    read(field, shard.position, shard.elements, [&](std::int64_t first, std::span<float> values) {
-      if (shard.formats.scaled) {
-        for (float& value : values) value = scale > 0 ? value / scale : 0;
-      }
-      copy_.write(to.from(first), values);
-    });
   }
 
   Rank& rank_;
@@ -205,8 +210,16 @@ void read_field(const Rank& rank, HostCopy& copy, const Partition& partition, co
   }
   float scale = 1;
   if (shard.formats.scaled) copy.read(state_scale(rank, partition, shard, field), {&scale, 1});
-  const Array moment{field == Field::exp_avg ? shard.exp_avg : shard.exp_avg_sq, shard.formats.moments};
-  copy.read(field == Field::param ? Array{shard.master, shard.formats.master} : moment, values, scale);
+  copy.read(array_of(shard, field), values, scale);
+}
+
+void write_field(Rank& rank, const Partition& partition, const kernels::Segment& shard, Field field,
+                 std::span<const float> values) {
+  const StateSource source = [&](Field, int, std::int64_t first, std::span<float> piece) {
+    std::ranges::copy(values.subspan(first - shard.position, piece.size()), piece.begin());
+  };
+  const LoadOptions options;
+  Loader(rank, source, options).load_field(partition, shard, field);
 }
 
 void draw_seeded_weights(const Share& share, std::uint64_t seed, std::int64_t first, std::span<float> values) {

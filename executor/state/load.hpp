@@ -29,6 +29,10 @@ Array state_scale(const Rank& rank, const Partition& partition, const kernels::S
 void read_field(const Rank& rank, HostCopy& copy, const Partition& partition, const kernels::Segment& shard,
                 Field field, std::span<float> values);
 
+/// Uploads a moment, or a master that is no remainder, of one of the rank's own whole fragments.
+void write_field(Rank& rank, const Partition& partition, const kernels::Segment& shard, Field field,
+                 std::span<const float> values);
+
 /// The seeded weights of a rank's tensor, from its element `first`.
 void draw_seeded_weights(const Share& share, std::uint64_t seed, std::int64_t first, std::span<float> values);
 

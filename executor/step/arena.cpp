@@ -13,7 +13,7 @@ constexpr std::int64_t alignment_bytes = 16;
 void* Arena::take(std::int64_t bytes) {
   const auto allocate = [&](std::int64_t size) {
     allocated_bytes_ += size;
-    return static_cast<std::byte*>(device_.allocate(size, false));
+    return static_cast<std::byte*>(allocator_ ? allocator_(size, false) : device_.allocate(size, false));
   };
   const std::int64_t size = round_up(bytes, alignment_bytes);
   if (size > block_bytes / 4) return allocate(size);

@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
+#include <utility>
 
 #include "executor/device/device.hpp"
 #include "kernels/launch.hpp"
@@ -15,10 +17,15 @@ struct PlacedTable {
   kernels::Table table;
 };
 
+/// Hands out zeroed device memory, aligned for any access, that outlives its users. The flag asks for memory that
+/// collectives can register.
+using Allocator = std::function<void*(std::int64_t bytes, bool registered)>;
+
 /// Device memory for the kernels' tables and counters, which no plan lists.
 class Arena {
  public:
-  explicit Arena(Device& device) : device_(device) {}
+  /// Without an allocator it takes the device's own memory.
+  explicit Arena(Device& device, Allocator allocator = {}) : device_(device), allocator_(std::move(allocator)) {}
 
   template <class T>
   T* zeros(std::int64_t count) {
@@ -43,6 +50,7 @@ class Arena {
   void* take(std::int64_t bytes);
 
   Device& device_;
+  Allocator allocator_;
   std::span<std::byte> free_;
   std::int64_t allocated_bytes_ = 0;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "executor/step/shard.hpp"
+
 namespace stepcast::executor {
 namespace {
 
@@ -16,26 +18,29 @@ kernels::Scalar scalar_at(const Rank& rank, const Range& range) {
 Launches build(Rank& /*rank*/, const PricedOnly& /*action*/) { return {}; }
 
 Launches build(Rank& rank, const Flatten& action) {
+  if (!rank.memory.has(action.to.buffer)) return {};
   const ShardLayout& layout = rank.program.partitions[action.partition].layout;
   const Array to = rank.memory.array({action.to.buffer, action.to.shift + action.extent.begin, action.extent.size()});
   std::vector<Segment> segments;
   std::int64_t covered = action.extent.begin;
-  const auto append = [&](Array from, std::int64_t end) -> Segment& {
-    const std::int64_t begin = std::exchange(covered, end);
-    return segments.emplace_back(copy_segment(from, to.from(begin - action.extent.begin), end - begin));
-  };
   // Padding takes the type of a gradient, so that the table keeps to one format.
   Array padding;
+  const auto pad_to = [&](std::int64_t end) {
+    const std::int64_t begin = std::exchange(covered, end);
+    segments.push_back(copy_segment(padding, to.from(begin - action.extent.begin), end - begin));
+  };
   for (int index = layout.first_placement_after(covered); index < std::ssize(layout.placements); ++index) {
     const auto& [tensor, extent] = layout.placements[index];
     if (extent.begin >= action.extent.end) break;
     const Array gradient = rank.memory.gradient(tensor);
     padding.type = gradient.type;
-    append(padding, std::max(covered, extent.begin));
-    append(gradient.from(covered - extent.begin), std::min(extent.end, action.extent.end)).norm_weight =
-        static_cast<float>(rank.tensors[tensor].norm_weight);
+    pad_to(std::max(covered, extent.begin));
+    const std::int64_t begin = std::exchange(covered, std::min(extent.end, action.extent.end));
+    segments.push_back(gradient_segment(rank, tensor, gradient, begin - extent.begin,
+                                        to.from(begin - action.extent.begin), covered - begin));
+    segments.back().norm_weight = static_cast<float>(rank.tensors[tensor].norm_weight);
   }
-  append(padding, action.extent.end);
+  pad_to(action.extent.end);
 
   const PlacedTable placed = rank.arena.place(segments, action.squares.exists() ? 1 : 0);
   const kernels::Convert convert{placed.table, action.scale};
@@ -83,9 +88,12 @@ Launches build(Rank& rank, const ShardSquares& action) {
   const ShardLayout& layout = partition.layout;
   std::vector<Segment> segments;
   for (const Fragment& fragment : rank.own_fragments(layout, layout.whole())) {
-    const Tensor& tensor = rank.tensors[layout.placements[fragment.placement].tensor];
-    segments.push_back(copy_segment(rank.memory.array(partition.reduced, fragment, layout), {}, fragment.elements));
-    segments.back().norm_weight = static_cast<float>(action.weight * tensor.norm_weight);
+    const int tensor = layout.placements[fragment.placement].tensor;
+    segments.push_back(rank.memory.has(partition.reduced.buffer)
+                           ? copy_segment(rank.memory.array(partition.reduced, fragment, layout), {}, fragment.elements)
+                           : gradient_segment(rank, tensor, rank.memory.gradient(tensor), fragment.tensor_offset, {},
+                                              fragment.elements));
+    segments.back().norm_weight = static_cast<float>(action.weight * rank.tensors[tensor].norm_weight);
   }
   const PlacedTable placed = rank.arena.place(segments, 1);
   return {kernels::Squares{placed.table}, rank.arena.combine(placed, 1, rank.memory.floats(action.squares), 0, 1)};
@@ -124,6 +132,7 @@ Launches launches_of(Rank& rank, const Action& action) {
 }
 
 Launches launches_alone(Rank& rank, const Collective& collective) {
+  if (!rank.memory.has(collective.input.buffer)) return {};
   const bool scales = collective.reduction == Reduction::premultiplied_sum;
   if (!scales && rank.memory.address(collective.input) == rank.memory.address(collective.output)) return {};
   if (collective.type == DType::int32 || collective.type == DType::int64) {

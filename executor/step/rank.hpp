@@ -20,6 +20,9 @@ struct RankOptions {
   std::vector<Hyperparameters> groups;
   std::vector<int> group_of_tensor;
   std::vector<OwnTensor> own_tensors;
+  GradientAccess gradient_access = GradientAccess::fixed;
+  /// The caller's, in place of the device's own. It is then the one to know whether the buffers fit.
+  Allocator allocator;
   /// The plan's own zeroing of the model's gradients is left out.
   bool caller_zeroes_gradients = false;
   /// This one process runs rank 0 of a larger plan, with stand-ins for its collectives.
@@ -48,6 +51,7 @@ class Rank {
   // In device memory.
   kernels::Counters* counters = nullptr;
   kernels::Group* groups = nullptr;
+  kernels::TensorState* tensor_states = nullptr;
 
   /// The count of updates at which the state lacks what the plan's steps leave for each other.
   std::int64_t fresh_at = 0;
@@ -63,6 +67,14 @@ class Rank {
   // These wait for the main stream.
   kernels::Counters read_counters() const;
   void write_counters(const kernels::Counters& values) const;
+  /// For each tensor, the updates for which no rank had a gradient of it.
+  std::vector<std::int64_t> read_missed_updates() const;
+  void write_missed_updates(std::span<const std::int64_t> missed) const;
+
+ private:
+  std::vector<kernels::TensorState> read_tensor_states() const;
 };
+
+kernels::Group group_from(const Hyperparameters& hyper);
 
 }  // namespace stepcast::executor

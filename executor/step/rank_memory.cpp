@@ -17,9 +17,9 @@ std::int64_t size_of(const Buffer& buffer) { return buffer.elements * bytes_of(b
 
 }  // namespace
 
-RankMemory::RankMemory(const Plan& plan, int rank, std::vector<OwnTensor> own)
+RankMemory::RankMemory(const Plan& plan, int rank, std::vector<OwnTensor> own, GradientAccess access)
     : program_(plan.program_of(rank)), rank_(rank), own_(std::move(own)), slots_(program_.buffers.size()) {
-  if (!own_.empty()) replace_by_own_arrays();
+  if (!own_.empty()) replace_by_own_arrays(access);
   for (const Partition& partition : program_.partitions) {
     slots_[partition.reduced.buffer].needed = slots_[partition.outgoing.buffer].needed = true;
   }
@@ -29,16 +29,18 @@ RankMemory::RankMemory(const Plan& plan, int rank, std::vector<OwnTensor> own)
       if (const auto* collective = std::get_if<Collective>(&operation.body)) note_use(*collective);
     }
   }
+  if (access != GradientAccess::in_place) return;
+  for (const Partition& partition : program_.partitions) slots_[partition.reduced.buffer].needed = false;
 }
 
-void RankMemory::replace_by_own_arrays() {
+void RankMemory::replace_by_own_arrays(GradientAccess access) {
   for (const bool is_own : {true, false}) {
-    const auto note = [&](const Range& stored, const Array& own) {
-      if (stored.exists() && (own.data != nullptr) == is_own) slots_[stored.buffer].needed = !is_own;
+    const auto note = [&](const Range& stored, bool caller_has_it) {
+      if (stored.exists() && caller_has_it == is_own) slots_[stored.buffer].needed = !is_own;
     };
     for (std::size_t tensor = 0; tensor < own_.size(); ++tensor) {
-      note(program_.storage[tensor].weight, own_[tensor].weight);
-      note(program_.storage[tensor].gradient, own_[tensor].gradient);
+      note(program_.storage[tensor].weight, own_[tensor].weight.data != nullptr);
+      note(program_.storage[tensor].gradient, own_[tensor].gradient.data != nullptr || access != GradientAccess::fixed);
     }
   }
 }
@@ -73,9 +75,9 @@ void RankMemory::require_fit(const DeviceInfo& device) const {
                   format_bytes(bytes()), format_bytes(device.available_bytes), device.name, list));
 }
 
-void RankMemory::allocate(Device& device) {
+void RankMemory::allocate(const Allocator& allocator) {
   for (std::size_t id = 0; id < slots_.size(); ++id) {
-    if (slots_[id].needed) slots_[id].data = device.allocate(size_of(program_.buffers[id]), slots_[id].registered);
+    if (slots_[id].needed) slots_[id].data = allocator(size_of(program_.buffers[id]), slots_[id].registered);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "executor/device/device.hpp"
+#include "executor/step/arena.hpp"
 #include "kernels/table.hpp"
 #include "sim/plan/plan.hpp"
 
@@ -29,16 +29,23 @@ struct OwnTensor {
   Array gradient;
 };
 
+/// How the kernels reach a caller's gradients.
+enum class GradientAccess {
+  fixed,     ///< At the addresses of the OwnTensors.
+  moving,    ///< Through each tensor's state on the device, which says where its gradient lies in this step.
+  in_place,  ///< As `moving`, on a lone rank whose plan only copies them: the update reads them where they are.
+};
+
 /// The buffers of one rank's program. Where the plan keeps weights or gradients apart from its own buffers and the
 /// caller has all of them, the caller's arrays take that buffer's place.
 class RankMemory {
  public:
   /// Allocates nothing yet. `own` is empty, or has an entry for each tensor.
-  RankMemory(const Plan& plan, int rank, std::vector<OwnTensor> own);
+  RankMemory(const Plan& plan, int rank, std::vector<OwnTensor> own, GradientAccess access = GradientAccess::fixed);
 
   /// Throws a MachineError that lists the need, if it exceeds `available_bytes`.
   void require_fit(const DeviceInfo& device) const;
-  void allocate(Device& device);
+  void allocate(const Allocator& allocator);
   std::int64_t bytes() const;
 
   void* address(const Range& range) const;
@@ -52,6 +59,8 @@ class RankMemory {
   Array weight(int tensor) const;
   Array gradient(int tensor) const;
   bool holds_gradients(BufferId buffer) const;
+  /// False for a buffer whose place the caller's arrays take.
+  bool has(BufferId buffer) const { return slots_[buffer].needed; }
 
  private:
   struct Slot {
@@ -60,7 +69,7 @@ class RankMemory {
     void* data = nullptr;
   };
 
-  void replace_by_own_arrays();
+  void replace_by_own_arrays(GradientAccess access);
   void note_use(const Collective& collective);
 
   const Program& program_;

@@ -67,6 +67,15 @@ const Mark* Runner::run_to_mark() {
   return nullptr;
 }
 
+void Runner::skip_to_mark() {
+  for (; !std::holds_alternative<Mark>(instructions()[position_].body); ++position_) {
+    const Instruction& instruction = instructions()[position_];
+    if (std::holds_alternative<Record>(instruction.body) || std::holds_alternative<Wait>(instruction.body)) {
+      issue(instruction);
+    }
+  }
+}
+
 void Runner::run_step(const Model& model) {
   choose_variant();
   const std::size_t start = position_;

@@ -37,7 +37,14 @@ class Runner {
 
   /// Issues up to the next mark, and stays before it. Null at the step's end.
   const Mark* run_to_mark();
+  /// The same, but it keeps only the order of the streams, and launches nothing.
+  void skip_to_mark();
   void pass_mark() { ++position_; }
+  /// Where it stands within the step, to issue a part of it again.
+  std::size_t position() const { return position_; }
+  void return_to(std::size_t position) { position_ = position; }
+  /// For a caller's `update` mark.
+  const kernels::BeginUpdate& decision() const { return script_.decisions[variant_]; }
   void begin_next_step();
 
   /// Issues one whole step: from here to the same point of the next.

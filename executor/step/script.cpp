@@ -33,6 +33,7 @@ class ScriptWriter {
   Script write() && {
     for (const StepVariant& variant : rank_.program.variants) {
       script_.variants.emplace_back();
+      marked_reduced_ = false;
       Cursor cursor(rank_.plan, rank_.program, variant);
       while ((operation_ = cursor.next()) != nullptr) {
         if (cursor.call() != nullptr) add_mark(cursor);
@@ -59,7 +60,11 @@ class ScriptWriter {
     for (auto& [id, team] : teams_) {
       team =
           rank_.device.add_team({id, shape_of(id).group_of(rank_.number), rank_.plan.communicators[id].max_channels});
+      if (shape_of(id).size == rank_.plan.rank_count) script_.world = team;
     }
+    if (!options_.for_caller || script_.world || rank_.plan.rank_count == 1) return;
+    const auto unused_id = static_cast<CommunicatorId>(rank_.plan.communicators.size());
+    script_.world = rank_.device.add_team({unused_id, GroupShape{rank_.plan.rank_count, 1}.group_of(rank_.number)});
   }
 
   GroupShape shape_of(CommunicatorId id) const { return rank_.plan.communicators[id].shape; }
@@ -98,7 +103,18 @@ class ScriptWriter {
   void add(const Kernel& kernel) {
     if (load_ != nullptr && std::holds_alternative<PricedOnly>(kernel.action))
       return emit(&load_->list_for(kernel.work));
-    add_launches(launches_of(rank_, kernel.action));
+    Launches launches = launches_of(rank_, kernel.action);
+    if (options_.for_caller) mark_for_caller(kernel.action, launches);
+    add_launches(std::move(launches));
+  }
+  void mark_for_caller(const Action& action, Launches& launches) {
+    const bool decides = std::holds_alternative<BeginUpdate>(action);
+    if (!decides && !std::holds_alternative<ShardSquares>(action)) return;
+    if (!std::exchange(marked_reduced_, true)) emit(Mark{Mark::Kind::reduced});
+    if (!decides) return;
+    emit(Mark{Mark::Kind::update});
+    script_.decisions.push_back(std::get<kernels::BeginUpdate>(launches.front()));
+    launches.erase(launches.begin());
   }
   void add(const RecordEvent& record) { emit(Record{event_of(record.event)}); }
   void add(const WaitEvent& wait) { emit(Wait{event_of(wait.event)}); }
@@ -192,6 +208,7 @@ class ScriptWriter {
   std::map<StreamId, Stream> streams_;
   std::map<EventId, Event> events_;
   const Operation* operation_ = nullptr;
+  bool marked_reduced_ = false;
   std::optional<Exchange> exchange_;  ///< The group that is being collected,
   Instruction opened_;                ///< and its instruction.
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -10,12 +11,16 @@
 
 namespace stepcast::executor {
 
-/// A point of the step at which the model reads a weight or has written a gradient, on the main stream.
+/// A point of the step at which the model reads a weight or has written a gradient, on the main stream, or at which
+/// the library's caller has a say.
 struct Mark {
   enum class Kind {
     weight_use,        ///< The step's first read of the weight.
     partial_gradient,  ///< A gradient that the plan reduces although a later micro-batch adds to it.
     final_gradient,
+    // Only for a caller:
+    reduced,  ///< The gradients' reductions are issued. What follows, up to the next mark, measures their norm.
+    update,   ///< In place of the BeginUpdate kernel, which the caller launches.
   };
 
   Kind kind = Kind::weight_use;
@@ -45,6 +50,8 @@ struct Script {
   std::vector<std::vector<Instruction>> variants;  ///< As the program's.
   std::vector<std::pair<StreamId, Stream>> side_streams;
   std::vector<Event> events;
+  std::vector<kernels::BeginUpdate> decisions;  ///< For a caller: one for each variant.
+  std::optional<Team> world;                    ///< For a caller: a team of all ranks, if there are several.
 };
 
 struct ScriptOptions {
@@ -52,6 +59,7 @@ struct ScriptOptions {
   ModelLoad* load = nullptr;
   /// With a load: replaces each launch of collectives or transfers, given its first operation and its bytes.
   std::function<StandIn(const Operation&, std::int64_t)> stand_in;
+  bool for_caller = false;
 };
 
 /// Creates the communicators, so all ranks must call it.

@@ -6,7 +6,9 @@ kernels::Segment shard_segment(const Rank& rank, const Partition& partition, con
   const RankMemory& memory = rank.memory;
   const int tensor = partition.layout.placements[fragment.placement].tensor;
   const auto local = [&](BufferId buffer) { return memory.array({buffer, fragment.local, fragment.elements}); };
-  const Array gradient = memory.array(partition.reduced, fragment, partition.layout);
+  const bool in_place = !memory.has(partition.reduced.buffer);
+  const Array gradient =
+      in_place ? memory.gradient(tensor) : memory.array(partition.reduced, fragment, partition.layout);
   const Array outgoing = memory.array(partition.outgoing, fragment, partition.layout);
   const Array master = partition.master_format == MasterFormat::absent ? outgoing : local(partition.master);
   const Array exp_avg = local(partition.exp_avg);
@@ -20,6 +22,7 @@ kernels::Segment shard_segment(const Rank& rank, const Partition& partition, con
           .elements = fragment.elements,
           .position = fragment.tensor_offset,
           .group = rank.group_of(tensor),
+          .tensor = rank.tensor_states + tensor,
           .weight_decay = static_cast<float>(rank.tensors[tensor].weight_decay),
           .slot = fragment.placement,
           .scale_slot = fragment.placement + fragment.piece,
@@ -28,7 +31,17 @@ kernels::Segment shard_segment(const Rank& rank, const Partition& partition, con
                       .master = master.type,
                       .moments = exp_avg.type,
                       .scaled = scaled},
-          .model = memory.weight(tensor).type};
+          .model = memory.weight(tensor).type,
+          .follows_gradient = in_place};
+}
+
+kernels::Segment gradient_segment(const Rank& rank, int tensor, Array gradient, std::int64_t first, Array to,
+                                  std::int64_t elements) {
+  kernels::Segment segment = copy_segment(gradient.from(first), to, elements);
+  segment.position = first;
+  segment.tensor = rank.tensor_states + tensor;
+  segment.follows_gradient = gradient.data == nullptr;
+  return segment;
 }
 
 std::vector<Home> homes_of(const Program& program) {

@@ -7,6 +7,10 @@ namespace stepcast::executor {
 /// Where one of the rank's own fragments lies: its reduced gradient is the input, and its outgoing weight the output.
 kernels::Segment shard_segment(const Rank& rank, const Partition& partition, const Fragment& fragment);
 
+/// The segment that converts `elements` of a tensor's gradient, from its element `first` on, into `to`.
+kernels::Segment gradient_segment(const Rank& rank, int tensor, Array gradient, std::int64_t first, Array to,
+                                  std::int64_t elements);
+
 struct Home {
   const Partition* partition = nullptr;  ///< Null for a tensor that no optimizer updates.
   int placement = 0;

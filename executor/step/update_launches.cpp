@@ -79,7 +79,9 @@ Launches build(Rank& rank, const BeginUpdate& action) {
                                          .groups = rank.groups,
                                          .group_count = rank.group_count(),
                                          .control = control_at(rank, action.control),
-                                         .unscaled_terms = action.unscaled_terms}};
+                                         .unscaled_terms = action.unscaled_terms,
+                                         .tensors = rank.tensor_states,
+                                         .tensor_count = static_cast<int>(rank.tensors.size())}};
   for (const Partition& partition : rank.program.partitions) {
     if (partition.fp8_amaxes != no_buffer)
       renew_fp8_scales(rank, partition, control_at(rank, action.control), launches);

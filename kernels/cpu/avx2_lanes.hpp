@@ -48,12 +48,18 @@ struct Avx2Lanes {
 
   STEPCAST_INLINE static Avx2Lanes load_halves(const void* high, const void* low, int index) {
     const __m256i remainders = _mm256_cvtepi16_epi32(read_halves(low, index));
-    return {_mm256_castsi256_ps(_mm256_add_epi32(as_high_halves(read_halves(high, index)), remainders))};
+    const __m256i highs = as_high_halves(read_halves(high, index));
+    const __m256 weights = _mm256_castsi256_ps(highs);
+    const __m256 wholes = _mm256_castsi256_ps(_mm256_add_epi32(highs, remainders));
+    return {_mm256_blendv_ps(wholes, weights, _mm256_xor_ps(wholes, weights))};
   }
 
   STEPCAST_INLINE void store_halves(void* high, void* low, int index) const {
     const __m256i bits = _mm256_castps_si256(value);
-    write_halves(high, index, high_halves_of(_mm256_add_epi32(bits, _mm256_set1_epi32(0x8000))));
+    const __m256i magnitudes = _mm256_and_si256(bits, _mm256_set1_epi32(0x7fffffff));
+    const __m256i would_carry = _mm256_cmpgt_epi32(magnitudes, _mm256_set1_epi32(0x7fff7fff));
+    const __m256i half_unit = _mm256_andnot_si256(would_carry, _mm256_set1_epi32(0x8000));
+    write_halves(high, index, high_halves_of(_mm256_add_epi32(bits, half_unit)));
     write_halves(low, index, high_halves_of(_mm256_slli_epi32(bits, 16)));
   }
 

@@ -42,6 +42,11 @@ void run_kernel(const Combine& kernel, int /*threads*/, Instructions /*instructi
   }
 }
 
+void run_kernel(const BeginUpdate& kernel, int /*threads*/, Instructions /*instructions*/) {
+  run_once(kernel);
+  for (int index = 0; index < kernel.tensor_count; ++index) prepare_tensor(kernel, index);
+}
+
 void run_kernel(const sparse::Launch& kernel, int threads, Instructions /*instructions*/) {
   run_sparse(kernel, threads);
 }

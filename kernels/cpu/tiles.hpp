@@ -25,6 +25,7 @@ Totals run_cpu_tile(const Convert& kernel, const Segment& tile) {
 /// With one running sum, each addition would wait for the one before.
 template <class Wide, int Depth>
 Totals run_cpu_tile(const Squares& kernel, const Segment& tile) {
+  if (tile.input == nullptr) return {};
   constexpr int chains = 4;
   typename Wide::Total sums[chains]{};
   int index = 0;

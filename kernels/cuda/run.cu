@@ -61,6 +61,15 @@ __global__ void __launch_bounds__(combine_threads) combine_kernel(const Combine 
   if (threadIdx.x == 0) store_result(kernel, result, total);
 }
 
+/// One block.
+__global__ void __launch_bounds__(block_threads) begin_update_kernel(const BeginUpdate kernel) {
+  if (threadIdx.x == 0) run_once(kernel);
+  __syncthreads();
+  for (auto index = static_cast<int>(threadIdx.x); index < kernel.tensor_count; index += block_threads) {
+    prepare_tensor(kernel, index);
+  }
+}
+
 template <class Kernel>
 __global__ void scalar_kernel(const Kernel kernel) {
   run_once(kernel);
@@ -88,6 +97,8 @@ cudaError_t start(const Kernel& kernel, cudaStream_t stream) {
     return status;
   } else if constexpr (std::is_same_v<Kernel, Combine>) {
     return start<Combine>(combine_kernel, kernel, kernel.slot_count * kernel.width, combine_threads, stream);
+  } else if constexpr (std::is_same_v<Kernel, BeginUpdate>) {
+    return start<BeginUpdate>(begin_update_kernel, kernel, 1, block_threads, stream);
   } else if constexpr (std::is_same_v<Kernel, sparse::Launch>) {
     return run_sparse(kernel, stream);
   } else {

@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+import torch
 from stepcast._capture_dispatch import as_on_a_gpu
 from stepcast._capture_kernels import TYPE_NAMES, Kernel, tensors_in
 from stepcast._capture_recorder import Recorder
+from torch import Tensor, nn
 
 
 @dataclasses.dataclass(eq=False)

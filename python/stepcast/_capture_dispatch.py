@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+import torch
 from stepcast._capture_kernels import tensors_in
+from torch import Tensor
 
 _aten = torch.ops.aten
 _META = torch.device("meta")

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 Kernel = dict[str, Any]
 

@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+import torch
 from stepcast._capture_kernels import Kernel, has_unknown_arithmetic, kernels_of, only_allocates, tensors_in
+from torch import Tensor
 
 _LARGEST_KNOWN_BYTES = 16 << 20
 _SHAPED_BY_LATER_ARGUMENTS = ("index", "masked_select", "_ctc_loss")

@@ -21,7 +21,8 @@ Verdict check_lamb(const Job& job) {
                   "optimizer.e5m2_allgather excludes set_param_views_to_flat_buffer, since weights cannot alias a "
                   "one-byte buffer; switch one off");
   }
-  if (lamb.set_param_views_to_flat_buffer && job.training.precision == Precision::fp32) {
+  if (lamb.set_param_views_to_flat_buffer && job.training.precision == Precision::fp32 &&
+      job.training.software != Software::native) {
     return broken({"optimizer.set_param_views_to_flat_buffer"},
                   "optimizer.set_param_views_to_flat_buffer needs 16-bit weights; switch it off, or set "
                   "training.precision=fp16");

@@ -8,6 +8,7 @@
 #include "tests/executor/support/trials.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
+#include "tests/support/variables.hpp"
 
 namespace stepcast {
 namespace {
@@ -25,6 +26,15 @@ TEST_CASE("the library matches a float64 reference on the caller's tensors, unde
       CHECK(try_library_on_threads(trial, ranks, open) == "");
       ++seed;
     }
+  }
+}
+
+TEST_CASE("a framework's gradients may move, come late and be taken back, in any order of the streams") {
+  for (const int ranks : {1, 2, 3}) {
+    const auto open = [&](executor::Network& network) {
+      return executor::open_cpu_device(network, {.shuffle_seed = ranks});
+    };
+    CHECK(try_framework_on_threads(ranks, open) == "");
   }
 }
 
@@ -72,9 +82,16 @@ optimizer: {kind: lamb, dwu_group_size: 8, lr: 0.5})");
 }
 
 TEST_CASE("the library takes no weight that is not finite, and no fp16 without a loss scale") {
+  OneTensor narrow;
+  for (const auto type : {DistributedOptimizer::Type::model, DistributedOptimizer::Type::fp16}) {
+    narrow.parameter.type = type;
+    Options options{
+        .settings = {type == DistributedOptimizer::Type::model ? "training.precision=fp16" : "optimizer.lr=1"}};
+    check_mentions(input_error_of([&] { narrow.open(options); }), {"loss_scale_window"});
+    options.loss_scale_window = 1000;
+    CHECK(narrow.open(options).status().loss_scale == 65536);
+  }
   OneTensor own;
-  check_mentions(input_error_of([&] { own.open({.settings = {"training.precision=fp16"}}); }), {"loss_scale_window"});
-  CHECK(own.open({.settings = {"training.precision=fp16"}, .loss_scale_window = 1000}).status().loss_scale == 65536);
   own.weight[1] = std::numeric_limits<float>::quiet_NaN();
   check_mentions(input_error_of([&] { own.open(); }), {"element 1", "\"w\"", "nan"});
 }
@@ -92,6 +109,45 @@ TEST_CASE("the library's load keeps the loss scale that was set, and drops no st
   second.load(saved);
   CHECK(second.status().loss_scale == 8);
   check_mentions(input_error_of([&] { own.open({.settings = {"optimizer.kind=sparse"}}).load(saved); }), {"exp_avg/w"});
+  CHECK_NOTHROW(own.open({.settings = {"optimizer.kind=sparse"}}).load(saved, true));
+}
+
+TEST_CASE("no kind and no setting rounds an fp32 weight") {
+  for (const char* setting :
+       {"kind: lamb", "kind: lamb, e5m2_allgather: true", "kind: adam, param_sync_dtype: bf16",
+        "kind: adam, dtype: bf16", "kind: adam, dtype: fp16, param_sync_dtype: fp16, with_scaled_states: true",
+        "kind: adam-2022, grad_sync_dtype: fp16", "kind: nemo-adam", "kind: megatron", "kind: ddp", "kind: fsdp",
+        "kind: sparse, update: adam"}) {
+    INFO(setting);
+    OneTensor own;
+    own.weight = {1.0000001F, 3.1415927F};
+    DistributedOptimizer optimizer = own.open({.settings = {"optimizer={lr: 0, " + std::string(setting) + "}"}});
+    own.gradient = {1, 1};
+    optimizer.step();
+    CHECK(own.weight == std::array{1.0000001F, 3.1415927F});
+  }
+  OneTensor own;
+  check_mentions(join(own.open({.settings = {"optimizer.param_sync_dtype=bf16"}}).warnings(), "\n"),
+                 {"param_sync_dtype is fp32, not bf16"});
+}
+
+TEST_CASE("a parameter without a gradient is not decayed, but one whose announced gradient is zero is") {
+  OneTensor own;
+  DistributedOptimizer optimizer = own.open({.settings = {"optimizer={lr: 0.5, weight_decay: 1}"}});
+  optimizer.step();
+  CHECK(own.weight == std::array<float, 2>{1, 2});
+  optimizer.gradient_ready(0);
+  optimizer.step();
+  CHECK(own.weight == std::array<float, 2>{0.5, 1});
+}
+
+TEST_CASE("a process among a launcher's others does not train alone unless it says so") {
+  for (const char* variable : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const ScopedVariable launched(variable, "4");
+    OneTensor own;
+    check_mentions(input_error_of([&] { own.open(); }), {variable, "is 4", "trains_alone"});
+    CHECK(own.open({.trains_alone = true}).status().steps == 0);
+  }
 }
 
 TEST_CASE("a misuse of the library is named, and leaves the optimizer usable") {

@@ -64,9 +64,16 @@ TEST_CASE("a bf16 and its remainder lose nothing") {
   int faults = 0;
   for (int trial = 0; trial < 100'000; ++trial) {
     const auto bits = static_cast<std::uint32_t>(random());
-    faults += bits_of(from_halves(high_half(float_of(bits)), low_half(float_of(bits)))) != bits;
+    const float joined = from_halves(high_half(float_of(bits)), low_half(float_of(bits)));
+    faults += std::isnan(float_of(bits)) ? !std::isnan(joined) : bits_of(joined) != bits;
   }
   CHECK(faults == 0);
+}
+
+TEST_CASE("a remainder turns no NaN into a zero, and no zero into a NaN") {
+  CHECK(std::isnan(from_bf16(high_half(float_of(0x7fffffff)))));
+  CHECK(from_halves(0, 0x8000) == 0);
+  CHECK(from_halves(0x8000, 0xffff) == 0);
 }
 
 TEST_CASE("the vector conversions give the scalar ones' values for any bits") {

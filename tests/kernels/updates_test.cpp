@@ -13,7 +13,7 @@ namespace {
 struct Bench {
   Bench(std::vector<float> start, float lr, float eps, float weight_decay)
       : weight(std::move(start)), gradient(weight.size()), exp_avg(weight.size()), exp_avg_sq(weight.size()) {
-    group = {.next_lr = lr,
+    group = {.lr = lr,
              .beta1 = 0.9F,
              .beta2 = 0.999F,
              .gradient_share = 0.1F,
@@ -22,7 +22,7 @@ struct Bench {
              .exact_beta1 = 0.9,
              .exact_beta2 = 0.999};
     segment = {gradient.data(), weight.data(), weight.data(), exp_avg.data(), exp_avg_sq.data(), std::ssize(weight), 0,
-               &group,          weight_decay};
+               &group,          nullptr,       weight_decay};
   }
 
   void begin(const std::vector<float>& values, float max_norm = 0, int window = 0) {

@@ -52,6 +52,9 @@ class DistributedOptimizer {
     double timeout_seconds = 600;
     /// As from MPI_Comm_c2f. By default MPI_COMM_WORLD, or a single rank where MPI is not running.
     std::optional<int> mpi_communicator = {};
+    /// This process trains a model of its own. Without it, a launcher's other processes that MPI does not reach are an
+    /// error.
+    bool trains_alone = false;
   };
 
   struct Status {
@@ -80,14 +83,15 @@ class DistributedOptimizer {
   /// Makes the stream wait for the weight's gather. Needed before each use only where gathers overlap the forward
   /// pass; otherwise `step` has made its stream wait.
   void wait_for_weight(int parameter, void* stream = nullptr);
-  /// While set, `gradient_ready` does nothing, so that micro-batches add up in the gradients.
+  /// While set, `gradient_ready` starts no reduction, so that micro-batches add up in the gradients.
   void set_accumulating(bool accumulating);
   /// The stream's work so far completes the gradient, whose reduction may start. Leave it alone until `step`.
   void gradient_ready(int parameter, void* stream = nullptr);
   /// Of one group, or of all.
   void set_learning_rate(double rate, std::optional<int> group = {});
   /// Reduces what is left, clips and updates, after the stream's work so far; the stream then waits for it.
-  /// Gradients that were not announced count as they stand. All are undefined afterwards.
+  /// Gradients that were not announced count as they stand, but a parameter that no rank announced and whose gradient
+  /// is all zeros is left alone. All gradients are undefined afterwards.
   void step(void* stream = nullptr);
   /// One fp32 in device memory, for a backward pass that must not wait for `status`.
   const float* loss_scale_on_device() const;
@@ -99,7 +103,8 @@ class DistributedOptimizer {
   void set_loss_scale(double scale);
   /// A checkpoint that loads under any settings and number of ranks.
   void save(const std::string& path);
-  void load(const std::string& path);
+  /// State that these settings would leave out or round is an error, unless `drops_state`.
+  void load(const std::string& path, bool drops_state = false);
 
   class Trainer;
 

@@ -73,6 +73,7 @@ class LambPlanner {
       partition_.outgoing = view(Order::local, {"outgoing weights", MemoryItem::sync_buffers, gather_type});
       view(Order::local, {"updates", MemoryItem::optimizer_state});
     }
+    if (builder_.native() && aliased && type == DType::fp32) partition_.master_format = MasterFormat::absent;
     allocate_state(builder_, partition_, DType::fp32);
     control_ = allocate_update_control(builder_);
     if (aliased) alias_weights(builder_, layout_, gathered_);
@@ -251,11 +252,12 @@ class LambPlanner {
     const LambMoments moments{0, norms, control_};
     const LambApply apply{0, norms, control_};
     if (builder_.native()) {
+      const std::int64_t master = partition_.master_format == MasterFormat::absent ? 0 : 4;
       builder_.kernel({"LAMB moments", stream}, MemoryPass{elements * (20 + gradient)}, moments);
       sum_norms(stream, norms);
       // Both sums of a tensor that is not split grow by the same factor, which leaves its trust ratio as it is.
       sum_over_tensor_ranks(builder_, stream, {"tensor norms"}, norms);
-      builder_.kernel({"LAMB apply", stream}, MemoryPass{elements * (16 + weight)}, apply);
+      builder_.kernel({"LAMB apply", stream}, MemoryPass{elements * (12 + master + weight)}, apply);
       return;
     }
     MultiTensorLaunches whole_tensors(1);

@@ -18,6 +18,7 @@ struct Totals {
   std::atomic<int> broken_rules = 0;
   std::atomic<int> aborts = 0;
   std::atomic<int> registrations = 0;
+  std::atomic<bool> stalls = false;  ///< Every event reads as not reached, until a communicator is aborted.
 };
 Totals& totals();
 

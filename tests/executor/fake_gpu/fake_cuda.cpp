@@ -172,7 +172,10 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) { return create(event); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event); }
-cudaError_t cudaEventQuery(cudaEvent_t event) { return event->captured ? broken_rule() : cudaSuccess; }
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (totals().stalls) return cudaErrorNotReady;
+  return event->captured ? broken_rule() : cudaSuccess;
+}
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   *event = {usable(stream).captured, context.capture_number};
   return outcome();
@@ -190,6 +193,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) { return cudaSuccess; }
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   if (fails()) return cudaErrorUnknown;
   context.capture.emplace();

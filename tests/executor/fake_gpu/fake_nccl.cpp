@@ -208,6 +208,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   ++totals().aborts;
+  totals().stalls = false;
   {
     const std::lock_guard lock(comm->clique->mutex);
     comm->clique->aborted = true;

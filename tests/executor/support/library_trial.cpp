@@ -22,7 +22,7 @@ using Optimizer = DistributedOptimizer;
 struct TensorSpec {
   const char* name;
   std::int64_t elements;
-  bool fp32;
+  bool is_wide;  ///< In fp32, where the trial mixes types.
   int group;
   bool frozen;
 };
@@ -31,7 +31,8 @@ constexpr std::array<TensorSpec, 5> specs{{{"head", 700, false, 0, false},
                                            {"table", 50, false, 0, true},
                                            {"rare", 130, false, 1, false},
                                            {"body", 2100, false, 0, false}}};
-constexpr int rare = 3;  ///< It has a gradient only in even steps.
+constexpr int rare = 3;    ///< It has a gradient only in even steps.
+constexpr int silent = 4;  ///< Its gradient is announced only in even steps, and on odd ranks not even then.
 constexpr int overflowing_step = 2;
 constexpr int steps = 6;
 constexpr std::array<double, 2> decays{0.1, 0};
@@ -56,7 +57,7 @@ std::vector<double> expected_weight(int tensor, int ranks, bool lamb) {
   std::vector<double> change(weight.size());
   const double beta = first_betas[spec.group];
   for (int step = 0, updates = 0; step < steps && !spec.frozen; ++step) {
-    if (step == overflowing_step) continue;
+    if (step == overflowing_step || (tensor == rare && step % 2 == 1)) continue;
     ++updates;
     std::array<double, 2> squares{};
     for (std::int64_t at = 0; at < spec.elements; ++at) {
@@ -79,15 +80,15 @@ std::vector<double> expected_weight(int tensor, int ranks, bool lamb) {
 class Caller {
  public:
   Caller(const LibraryTrial& trial, int rank, const OpenOptimizer& open, const CallerMemory& memory)
-      : rank_(rank), memory_(memory), holds_(trial.holds_tensors) {
+      : rank_(rank), memory_(memory), holds_(trial.holds_tensors), mixes_(trial.mixes_types) {
     std::vector<Optimizer::Parameter> parameters;
     for (const TensorSpec& spec : specs) {
-      parameters.push_back({spec.name, spec.elements, memory.allocate(4 * spec.elements),
-                            memory.allocate(4 * spec.elements),
-                            spec.fp32 ? Optimizer::Type::fp32 : Optimizer::Type::model, spec.group, spec.frozen});
+      parameters.push_back(
+          {spec.name, spec.elements, memory.allocate(4 * spec.elements), memory.allocate(4 * spec.elements),
+           spec.is_wide && mixes_ ? Optimizer::Type::fp32 : Optimizer::Type::model, spec.group, spec.frozen});
       std::vector<float> values(spec.elements);
       for (std::int64_t at = 0; float& value : values) value = rank == 0 ? test_weight(spec.name, at++) : 9;
-      write(parameters.back().weight, spec.fp32, values);
+      write(parameters.back().weight, spec.is_wide && mixes_, values);
     }
     Optimizer::Options options{
         .settings = {"training={precision: fp16, loss_scale: 64}", fmt::format("optimizer.eps={}", eps)},
@@ -113,7 +114,7 @@ class Caller {
           value += loss_scale * gradient_of(step, micro_batch, rank_, tensor, at++);
         if (step == overflowing_step && rank_ == 0) values[0] = std::numeric_limits<float>::infinity();
         write(optimizer->gradient(tensor), is_fp32(tensor), values);
-        optimizer->gradient_ready(tensor, memory_.stream);
+        if (tensor != silent || (step % 2 == 0 && rank_ % 2 == 0)) optimizer->gradient_ready(tensor, memory_.stream);
       }
     }
     for (const int group : {0, 1}) optimizer->set_learning_rate(rate_of(step, group), group);
@@ -132,7 +133,7 @@ class Caller {
   std::unique_ptr<Optimizer::Trainer> optimizer;
 
  private:
-  bool is_fp32(int tensor) const { return specs[tensor].fp32 && !holds_; }
+  bool is_fp32(int tensor) const { return specs[tensor].is_wide && mixes_ && !holds_; }
 
   void write(void* to, bool fp32, const std::vector<float>& values) const {
     const kernels::Type type = fp32 ? kernels::Type::fp32 : kernels::Type::fp16;
@@ -155,6 +156,7 @@ class Caller {
   int rank_;
   const CallerMemory& memory_;
   bool holds_;
+  bool mixes_;
 };
 
 }  // namespace
@@ -168,19 +170,26 @@ std::vector<LibraryTrial> library_trials() {
   const std::string megatron =
       "optimizer={kind: megatron, bucket_size: 500, overlap_grad_reduce: true, overlap_param_gather: true}";
   const std::string graphs = "training.cuda_graphs=true";
-  return {{{lamb}},
-          {{lamb, "optimizer={set_param_views_to_flat_buffer: true, clip_after_ar: false, fuse_scale: true}"}},
-          {{lamb, graphs}},
-          {{buckets}},
-          {{buckets, overlap}},
-          {{buckets, overlap, graphs}},
-          {{buckets, overlap, contiguous}},
-          {{buckets, overlap, contiguous}, true},
-          {{megatron}, true},
-          {{megatron, graphs}},
-          {{"optimizer.kind=adam-2022", buckets}},
-          {{"optimizer.kind=ddp"}},
-          {{"optimizer.kind=fsdp"}}};
+  std::vector<LibraryTrial> trials{
+      {{lamb}},
+      {{lamb, "optimizer={set_param_views_to_flat_buffer: true, clip_after_ar: false, fuse_scale: true}"}},
+      {{lamb, graphs}},
+      {{buckets}},
+      {{buckets, overlap}},
+      {{buckets, overlap, graphs}},
+      {{buckets, overlap, contiguous}},
+      {{buckets, overlap, contiguous}, true},
+      {{megatron}, true},
+      {{megatron, graphs}},
+      {{"optimizer.kind=adam-2022", buckets}},
+      {{"optimizer.kind=ddp"}},
+      {{"optimizer.kind=fsdp"}},
+      {{"optimizer.kind=nemo-adam", buckets}}};
+  for (const std::size_t count = trials.size(); trials.size() < 2 * count;) {
+    trials.push_back(trials[trials.size() - count]);
+    trials.back().mixes_types = true;
+  }
+  return trials;
 }
 
 std::string try_library(const LibraryTrial& trial, int rank, int ranks, const OpenOptimizer& open,
@@ -198,9 +207,11 @@ std::string try_library(const LibraryTrial& trial, int rank, int ranks, const Op
   const auto weights = caller.weights();
   for (int tensor = 0; tensor < std::ssize(specs); ++tensor) {
     const std::vector<double> expected = expected_weight(tensor, ranks, trial.settings.front().ends_with("lamb"));
+    const bool is_exact = specs[tensor].is_wide && trial.mixes_types && !trial.holds_tensors;
+    const double tolerance = is_exact ? 2e-6 : 1.5e-3;
     int wrong = 0;
     for (std::size_t at = 0; at < expected.size(); ++at)
-      wrong += !(std::abs(weights[tensor][at] - expected[at]) < 1.5e-3);
+      wrong += !(std::abs(weights[tensor][at] - expected[at]) < tolerance);
     if (wrong > 0) faults += fmt::format("{} weights of {} are wrong; ", wrong, specs[tensor].name);
   }
   // From 64: doubled after step 1, halved by the overflow, doubled after step 4.

@@ -27,6 +27,7 @@ bool same_bytes(const std::filesystem::path& left, const std::filesystem::path& 
 struct LibraryTrial {
   std::vector<std::string> settings;
   bool holds_tensors = false;
+  bool mixes_types = false;  ///< One of the fp16 model's parameters is fp32.
 };
 std::vector<LibraryTrial> library_trials();
 
@@ -49,5 +50,7 @@ using OpenDevice = std::function<std::unique_ptr<executor::Device>(executor::Net
 
 /// `try_library` on a thread for each rank, with the caller's tensors on the host. This one is called once.
 std::string try_library_on_threads(const LibraryTrial& trial, int ranks, const OpenDevice& open_device);
+/// The calls of a HostFramework, on a device whose memory is the host's.
+std::string try_framework_on_threads(int ranks, const OpenDevice& open_device);
 
 }  // namespace stepcast::testing

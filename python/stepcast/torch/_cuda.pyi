@@ -1,0 +1,1 @@
+open_gpu: object

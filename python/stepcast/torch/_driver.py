@@ -1,0 +1,233 @@
+"""Takes the ranks through a step together, and lays their engines out again when the parameters change."""
+
+import contextlib
+import enum
+import threading
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from stepcast import InputError, MachineError
+from stepcast.torch._awaited import AwaitedWeights
+from stepcast.torch._backward import BackwardWatch
+from stepcast.torch._engine import Engine
+from stepcast.torch._layout import Layout, Model
+from stepcast.torch._parameters import Group, Member, Numbers, check_members, members_of, refuse_ddp
+from stepcast.torch._peers import Peers
+from stepcast.torch._shares import read_shares, redistribute, write_share
+
+
+class News(enum.IntFlag):
+    """What a rank tells the others when they meet."""
+
+    NONE = 0
+    REDO = enum.auto()  # A reduction has begun that must not count.
+    OUTDATED = enum.auto()  # A gradient has changed since its reduction began.
+    EDITED = enum.auto()
+    MISFIT = enum.auto()  # The engines do not suit the parameters, or their order.
+
+
+class Driver:
+    """Holds no reference to its optimizer, so that its hooks do not keep that alive."""
+
+    def __init__(self, peers: Peers, layout: Layout, order: Sequence[int] = (), reduces_ddp: bool = False) -> None:
+        self.peers = peers
+        self.engines: list[Engine] = []  # The largest first. Only it overlaps, so all ranks issue in one order.
+        self.members: list[Member] = []
+        self.awaited = AwaitedWeights()
+        self.backward = BackwardWatch(self.awaited)
+        self.last_norm: torch.Tensor | None = None
+        self._layout = layout
+        self._stated_order = order
+        self._reduces_ddp = reduces_ddp
+        self._is_ordered = bool(order) or peers.size == 1
+        self._laid_out_ids: list[list[int]] = []
+        self._untrained: list[Member] = []
+
+    def enrol(self, groups: Sequence[Group], facts: Sequence[str] = ()) -> None:
+        """Checks that all ranks have the same parameters and settings, and gives them rank 0's new weights."""
+        self.awaited.finish()
+        known = {id(member.weight) for member in self.members}
+        members = members_of(groups)
+        check_members(members)
+        if self.peers.has_group and not self._reduces_ddp:
+            refuse_ddp(members)
+        self.peers.require_no_others()
+        jobs = [self._layout(model) for model, _ in self._by_type(members)]
+        if len(jobs) > 1 and jobs[0].optimizer["max_grad_norm"]:
+            raise InputError("clip_after_ar=False needs parameters of one type to clip; set it to True")
+        settings = [f"{key}={value}" for job in jobs for key, value in job.optimizer.items()]
+        self.peers.agree("the constructor", facts=[*(member.describe() for member in members), *settings, *facts])
+        self.members = members
+        if self.peers.size == 1 or self._reduces_ddp:
+            return
+        for member in members:
+            if id(member.weight) not in known:
+                self.peers.broadcast_tensor(member.weight)
+        self.backward.watch(members)
+
+    def _by_type(self, members: Sequence[Member]) -> list[tuple[Model, list[Member]]]:
+        kinds: dict[torch.dtype, list[Member]] = {}
+        for member in members:
+            if member.is_trained:
+                kinds.setdefault(member.weight.dtype, []).append(member)
+        models = [
+            (Model(dtype, alike[0].weight.device, [member.weight.numel() for member in alike], self.peers.size), alike)
+            for dtype, alike in kinds.items()
+        ]
+        return sorted(models, key=lambda pair: -sum(pair[0].sizes))
+
+    def lay_out(self, groups: Sequence[Group]) -> None:
+        """Makes the engines, with the state of the earlier ones. No reduction may be unfinished."""
+        self.enrol(groups)
+        observed = self.peers.broadcast(self.backward.observed_order())
+        self._is_ordered |= bool(observed)
+        numbers = chain(self._stated_order, observed, reversed(range(len(self.members))))
+        for engine in self.engines:
+            if engine.recall_weights():
+                engine.follow_weights()
+        shares = {
+            id(weight): share
+            for engine in self.engines
+            for weight, share in zip(engine.weights, read_shares(engine, self.peers.rank), strict=True)
+        }
+        self._drop_engines()
+        for model, alike in self._by_type([self.members[number] for number in dict.fromkeys(numbers)]):
+            with self.on_device(model.device):
+                engine = Engine(alike, self._layout(model), len(groups), self.peers)
+            self.engines.append(engine)
+            counts = [0] * len(alike)
+            for index, weight in enumerate(engine.weights):
+                share = shares.pop(id(weight), None)
+                if share and sum(elements for _, _, elements in share.pieces) == weight.numel():
+                    write_share(engine, index, redistribute(share, engine.native.pieces(index), self.peers))
+                    counts[index] = share.updates
+            if any(counts):
+                engine.native.set_update_counts(counts)
+                engine.doubt_masters()
+        self._laid_out_ids = [list(map(id, group["params"])) for group in groups]
+        self._untrained = [member for member in self.members if not member.is_trained]
+        self.backward.offer_to(self.engines[0] if self.engines else None)
+
+    def _drop_engines(self) -> None:
+        self.backward.offer_to(None)
+        while self.engines:
+            self.engines[-1].native.finish()
+            self.engines.pop().close()
+        self._laid_out_ids = []
+
+    def on_device(self, device: torch.device | None = None) -> contextlib.AbstractContextManager[Any]:
+        device = device or (self.engines[0].device if self.engines else None)
+        return torch.cuda.device(device) if device and device.type == "cuda" else contextlib.nullcontext()
+
+    def _misfits(self, groups: Sequence[Group]) -> bool:
+        return (
+            [list(map(id, group["params"])) for group in groups] != self._laid_out_ids
+            or any(member.is_trained for member in self._untrained)
+            or not all(engine.recall_weights() for engine in self.engines)
+            or (not self._is_ordered and self.peers.rank == 0 and bool(self.backward.observed_order()))
+        )
+
+    def reduce(
+        self,
+        call: str,
+        groups: Sequence[Group],
+        loss_scale: torch.Tensor | None,
+        *,
+        facts: Sequence[str] = (),
+        is_outdated: bool = False,
+        refuses_edits: bool = False,
+    ) -> bool:
+        """Has all ranks reduce their present gradients. Returns whether those differ from the last call's."""
+        self.awaited.finish()
+        was_reduced = bool(self.engines) and self.engines[0].is_reduced
+        news = News.MISFIT if self._misfits(groups) else News.NONE
+        if self.backward.arrived_late or any(engine.is_outdated() for engine in self.engines):
+            news |= News.OUTDATED
+        edited = self.backward.edited() if refuses_edits else None
+        if edited:
+            news |= News.EDITED
+        if is_outdated or any(
+            engine.needs_scale_early and engine.is_reducing and engine.reduced_under is not loss_scale
+            for engine in self.engines
+        ):
+            news |= News.REDO
+        # A peer may be waiting for a bucket that it has begun, so this reduction goes out whatever the news.
+        if self.peers.size > 1 or not news:
+            self._reduce_all(loss_scale)
+        news = News(self.peers.agree(call, news, facts))
+        if news:
+            self.discard_reductions()
+            if News.MISFIT in news:
+                self.lay_out(groups)
+            if News.EDITED in news:
+                self._refuse_edit(edited)
+            self._reduce_all(loss_scale)
+        return not was_reduced or News.OUTDATED in news
+
+    def _reduce_all(self, loss_scale: torch.Tensor | None) -> None:
+        with self.on_device():
+            for engine in self.engines:
+                engine.reduce(loss_scale)
+
+    def discard_reductions(self) -> None:
+        self.backward.arrived_late = False
+        with self.on_device():
+            for engine in self.engines:
+                engine.discard_reduction()
+
+    def _refuse_edit(self, edited: Member | None) -> None:
+        name = self.peers.first_complaint(edited.name if edited else "")
+        raise InputError(
+            f"the gradient of {name} was changed after the backward pass, "
+            "but .grad holds only this rank's part and not the mean. To clip, call optimizer.clip_grad_norm() in "
+            "place of torch.nn.utils.clip_grad_norm_(). If the change is meant for each rank's own gradient, run the "
+            "backward pass under optimizer.no_sync()"
+        )
+
+    def rest(self, call: str, groups: Sequence[Group] | None = None, facts: Sequence[str] = ()) -> None:
+        """Leaves no traffic open, so that the state can be read or replaced. With `groups`, it has engines for them."""
+        self.awaited.finish()
+        news = News.MISFIT if groups is not None and self._misfits(groups) else News.NONE
+        if any(engine.is_reducing and not engine.is_reduced for engine in self.engines):
+            news |= News.REDO
+        news = News(self.peers.agree(call, news, facts))
+        if News.REDO in news:
+            self._reduce_all(None)
+        if news:
+            self.discard_reductions()
+        if groups is not None and News.MISFIT in news:
+            self.lay_out(groups)
+
+    def measure_norm(self) -> torch.Tensor:
+        """Of the reduced gradient, without its loss scale."""
+        norms = torch.zeros(
+            len(self.engines), dtype=torch.float32, device=self.engines[0].device if self.engines else "cpu"
+        )
+        with self.on_device():
+            for index, engine in enumerate(self.engines):
+                engine.native.measure_norm(norms.data_ptr() + index * norms.itemsize, engine.stream)
+        self.last_norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(norms)
+        return self.last_norm
+
+    def update(self, numbers: Sequence[Numbers], factor: torch.Tensor | None) -> None:
+        with self.on_device():
+            for engine in reversed(self.engines):
+                engine.update(numbers, factor)
+                self.awaited.after_update(engine, may_overlap=engine is self.engines[0])
+        self.backward.end_step()
+
+    def close(self) -> None:
+        # The collector can run in a courier's thread, which must stay free to carry the last gathers.
+        if threading.current_thread() is threading.main_thread():
+            self._close()
+        else:
+            threading.Thread(target=self._close, daemon=True).start()
+
+    def _close(self) -> None:
+        self.backward.close()
+        with contextlib.suppress(MachineError):
+            self.awaited.close()
+        while self.engines:
+            self.engines.pop().close()
