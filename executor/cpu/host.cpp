@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <filesystem>
 #include <fstream>
 #include <limits>
@@ -58,13 +60,20 @@ std::int64_t available_host_bytes() {
   }
 }
 
+void prefer_huge_pages(void* address, std::int64_t bytes) {
+  const std::int64_t page_bytes = ::sysconf(_SC_PAGESIZE);
+  const auto start = std::bit_cast<std::intptr_t>(address);
+  const std::int64_t skipped = round_up(start, page_bytes) - start;
+  if (bytes > skipped) ::madvise(static_cast<std::byte*>(address) + skipped, bytes - skipped, MADV_HUGEPAGE);
+}
+
 void Unmap::operator()(void* address) const { ::munmap(address, bytes); }
 
 HostPages map_pages(std::int64_t bytes) {
   const auto size = static_cast<std::size_t>(std::max<std::int64_t>(bytes, 1));
   void* address = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED) throw MachineError(fmt::format("the host cannot allocate {}", format_bytes(bytes)));
-  ::madvise(address, size, MADV_HUGEPAGE);
+  prefer_huge_pages(address, bytes);
   return {address, Unmap{size}};
 }
 

@@ -16,6 +16,9 @@ std::vector<int> allowed_cores();
 /// What the machine can still give without swapping, within the limit of this process's control group.
 std::int64_t available_host_bytes();
 
+/// Asks for huge pages, for memory that has not been written yet.
+void prefer_huge_pages(void* address, std::int64_t bytes);
+
 struct Unmap {
   std::size_t bytes = 0;
   void operator()(void* address) const;

@@ -80,7 +80,7 @@ void append_reduce_scatter(const CollectiveCall& call, const CpuTeam& team, void
 Round gather_round(const CollectiveCall& call, const CpuTeam& team, const void* own) {
   const Parts parts(call, team);
   const std::int64_t width = bytes_of(call.type);
-  Round round{.call = call, .result = {own, parts.at(call.output, team.index), parts.left(team.index)}};
+  Round round{.copies = {{own, parts.at(call.output, team.index), parts.left(team.index) * width}}};
   for (int member = 0; member < team.members.size; ++member) {
     if (member == team.index) continue;
     round.messages.push_back({false, member, parts.at(call.output, member), parts.left(member) * width});
@@ -92,7 +92,7 @@ Round gather_round(const CollectiveCall& call, const CpuTeam& team, const void* 
 Round broadcast_round(const CollectiveCall& call, const CpuTeam& team) {
   const std::int64_t bytes = call.elements * bytes_of(call.type);
   if (team.index != call.root) return {.call = call, .messages = {{false, call.root, call.output, bytes}}};
-  Round round{.call = call, .result = {call.input, call.output, call.elements}};
+  Round round{.copies = {{call.input, call.output, bytes}}};
   for (int member = 0; member < team.members.size; ++member) {
     if (member != call.root) round.messages.push_back({true, member, const_cast<void*>(call.input), bytes});
   }
@@ -164,6 +164,15 @@ CpuTeam::CpuTeam(RankGroup group, int rank, Channel own_channel, const Network& 
 std::vector<Round> rounds_of(const Exchange& exchange, const CpuTeam& team) {
   std::vector<Round> rounds;
   for (const CollectiveCall& call : exchange.collectives) append_rounds(call, team, rounds);
+  // Gathers need no scratch, so a group of them can keep the link busy as one round.
+  const auto gathers = [](const CollectiveCall& call) { return call.op == CollectiveOp::all_gather; };
+  if (!rounds.empty() && std::ranges::all_of(exchange.collectives, gathers)) {
+    for (const Round& round : std::span(rounds).subspan(1)) {
+      std::ranges::copy(round.messages, std::back_inserter(rounds.front().messages));
+      std::ranges::copy(round.copies, std::back_inserter(rounds.front().copies));
+    }
+    rounds.resize(1);
+  }
   if (!exchange.transfers.empty()) rounds.push_back({.messages = exchange.transfers});
   return rounds;
 }
@@ -187,10 +196,10 @@ void start(const Round& round, const CpuTeam& team, Network& network) {
 }
 
 void conclude(const Round& round, const CpuTeam& team) {
-  if (round.result.elements == 0) return;
-  if (!round.terms.empty()) return reduce(round, team);
-  if (round.result.from == round.result.to) return;
-  std::memmove(round.result.to, round.result.from, round.result.elements * bytes_of(round.call.type));
+  if (round.result.elements > 0) reduce(round, team);
+  for (const auto& [from, to, bytes] : round.copies) {
+    if (from != to && bytes > 0) std::memmove(to, from, bytes);
+  }
 }
 
 }  // namespace stepcast::executor

@@ -38,7 +38,8 @@ struct Round {
   std::vector<Run> premultiplied;
   std::vector<TransferCall> messages;
   std::vector<const void*> terms;  ///< What is reduced into `result.to`, one for each member.
-  Run result;                      ///< Without terms, a copy.
+  Run result;
+  std::vector<Run> copies;  ///< Of bytes.
 };
 
 std::vector<Round> rounds_of(const Exchange& exchange, const CpuTeam& team);

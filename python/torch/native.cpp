@@ -6,13 +6,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <bit>
-#include <map>
 
 #include "executor/cpu/cpu_device.hpp"
+#include "executor/cpu/host.hpp"
 #include "executor/library/own_state.hpp"
 #include "executor/library/trainer.hpp"
 #include "executor/network/launcher.hpp"
@@ -20,7 +18,6 @@
 #include "open_gpu.hpp"
 #include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -141,13 +138,6 @@ nb::object take_batch(Relay& relay) {
         nb::make_tuple(sends, peer, nb::steal(PyMemoryView_FromMemory(data, std::ssize(bytes), PyBUF_WRITE))));
   }
   return nb::make_tuple(batch->channel, messages);
-}
-
-void prefer_huge_pages(Address address, std::int64_t bytes) {
-  const std::int64_t page_bytes = ::sysconf(_SC_PAGESIZE);
-  const std::int64_t skipped =
-      round_up(static_cast<std::int64_t>(address), page_bytes) - static_cast<std::int64_t>(address);
-  if (bytes > skipped) ::madvise(at(address + skipped), (bytes - skipped) / page_bytes * page_bytes, MADV_HUGEPAGE);
 }
 
 void bind_relay(nb::module_& module) {
@@ -291,7 +281,7 @@ NB_MODULE(_native, module) {
   bind_relay(module);
   bind_engine(module);
   module.def("describe_job", describe_job);
-  module.def("prefer_huge_pages", prefer_huge_pages);
+  module.def("prefer_huge_pages", [](Address address, std::int64_t bytes) { prefer_huge_pages(at(address), bytes); });
   module.def("launched_processes", [] {
     const auto [count, variable] = stepcast::executor::launched_processes();
     return std::pair(count, std::string(variable));

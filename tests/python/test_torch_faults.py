@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -173,6 +175,28 @@ def let_go():
 
 def test_a_deleted_optimizer_leaves_whole_weights_and_nothing_else():
     on_ranks(2, let_go)
+
+
+ENDS_AT_ONCE = """
+import torch, stepcast.torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.Linear(300, 300)
+optimizer = stepcast.torch.DistributedFusedAdam(model.parameters(), bucket_cap_mb=0.01, overlap_param_sync=True)
+expected = model.weight.detach() - 0.004
+for _ in range(4):
+    model(torch.ones(300)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+if torch.distributed.get_rank() == 0:
+    print("whole" if torch.allclose(model.weight, expected, atol=1e-6) else "")
+"""
+
+
+def test_a_program_under_torchrun_may_end_while_gathers_run(tmp_path):
+    (tmp_path / "train.py").write_text(ENDS_AT_ONCE)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*launcher, "--nproc-per-node=2", tmp_path / "train.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "whole\n"), done.stderr
 
 
 def without_gloo():

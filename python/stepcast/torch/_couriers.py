@@ -1,10 +1,13 @@
 """Threads that carry an engine's messages over the user's process group."""
 
 import threading
+import time
 
 import torch
 from stepcast.torch import _native
 from stepcast.torch._peers import Message, Peers
+
+LONGEST_FAREWELL_SECONDS = 5
 
 
 class Couriers:
@@ -17,13 +20,24 @@ class Couriers:
         self._first_tag = peers.draw_tags()
         self._lock = threading.Lock()
         self._idle_count = 0
+        self._threads: list[threading.Thread] = []
         if peers.size > 1:
             self._hire()
 
     def _hire(self) -> None:
         self._idle_count += 1
         # A rank that ends on an error must not wait for a batch that its peers will never answer.
-        threading.Thread(target=self._serve, name="stepcast courier", daemon=True).start()
+        thread = threading.Thread(target=self._serve, name="stepcast courier", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def dismiss(self) -> None:
+        """A thread that wakes in native code while the interpreter ends would abort the process, so all are awaited."""
+        self.relay.close()
+        deadline = time.monotonic() + LONGEST_FAREWELL_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
 
     def _serve(self) -> None:
         while batch := self.relay.take():

@@ -99,7 +99,7 @@ class Engine:
             warnings.warn(warning, StepcastWarning, stacklevel=2)
 
     def close(self) -> None:
-        self._couriers.relay.close()
+        self._couriers.dismiss()
         del self._couriers
 
     @property
