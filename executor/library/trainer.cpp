@@ -49,6 +49,7 @@ Trainer::Trainer(const std::vector<Parameter>& parameters, const Options& option
   for (const Hyperparameters& hyper : rank_.options.groups) groups_.push_back({group_from(hyper)});
   make_slots(options.holds_tensors, framework);
   attendance_.emplace(rank_, runner_.script().world, framework ? std::vector<Array>() : fixed_gradients());
+  if (framework) weight_refresh_ = weight_refresh();
   adopt_weights(framework.has_value());
   begin_at(0);
 }

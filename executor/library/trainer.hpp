@@ -81,6 +81,7 @@ class DistributedOptimizer::Trainer {
   executor::OwnTensor held(executor::OwnTensor planned, const Tensor& tensor);
   void make_slots(bool holds_tensors, const std::optional<executor::HostFramework>& framework);
   std::vector<executor::Array> fixed_gradients() const;
+  kernels::Launch weight_refresh();
   void adopt_weights(bool are_equal);
   void copy_at(const executor::Mark& mark);
   void take_gradients(bool only_announced);
@@ -108,6 +109,7 @@ class DistributedOptimizer::Trainer {
   std::vector<GroupValues> groups_;
   std::optional<executor::Attendance> attendance_;
   kernels::Launch zeroing_;
+  kernels::Launch weight_refresh_;
   executor::Stream zeroing_stream_;
   executor::Event handed_over_;  ///< Between the caller's stream and ours.
   executor::Event stepped_;

@@ -1,11 +1,31 @@
 // The members of Trainer through which a HostFramework takes a step in parts.
 
 #include "executor/library/trainer.hpp"
+#include "executor/step/shard.hpp"
 
 namespace stepcast {
 
 using namespace executor;
 using Trainer = DistributedOptimizer::Trainer;
+
+/// Its users change weights in ways that leave no trace, so every copy that adds nothing to a weight is made anew.
+kernels::Launch Trainer::weight_refresh() {
+  std::vector<kernels::Segment> copies;
+  for (int tensor = 0; const Home& home : homes_of(rank_.program)) {
+    const Array whole = slots_[tensor++].caller.weight;
+    for (const Fragment& fragment : rank_.own_fragments(home.partition->layout, home.extent())) {
+      const kernels::Segment shard = shard_segment(rank_, *home.partition, fragment);
+      const Array weight = whole.from(fragment.tensor_offset);
+      const auto refresh = [&](Array copy) {
+        if (copy.data != weight.data && copy.type == weight.type)
+          copies.push_back(copy_segment(weight, copy, shard.elements));
+      };
+      refresh({shard.output, shard.formats.output});
+      if (shard.master != shard.output && !shard.formats.scaled) refresh({shard.master, shard.formats.master});
+    }
+  }
+  return copy_kernel(rank_, copies);
+}
 
 void Trainer::set_group(int group, const Hyperparameters& hyper) {
   groups_.at(group) = {group_from(hyper), false};
@@ -54,6 +74,7 @@ void Trainer::measure_norm(float* norm, void* stream) {
 void Trainer::update(const float* factor, void* stream) {
   guarded([&] {
     follow_caller(stream);
+    device_->launch(weight_refresh_, Stream::main);
     attendance_->count(false);
     run_update(factor);
     end_step(stream);

@@ -99,6 +99,19 @@ def test_distributed_checkpoints_load_on_other_ranks(body, device, tmp_path):
     on_ranks(3, body, device, tmp_path, False)
 
 
+def refuse_other_memory_format(device):
+    optimizers = [
+        DistributedFusedAdam(torch.nn.Conv2d(3, 4, 2).to(device, memory_format=form).parameters())
+        for form in (torch.channels_last, torch.contiguous_format)
+    ]
+    with pytest.raises(stepcast.InputError, match="memory format"):
+        optimizers[1].load_state_dict(optimizers[0].state_dict(sharded=True))
+
+
+def test_flat_shards_are_not_taken_for_another_memory_format(device):
+    on_ranks(1, refuse_other_memory_format, device)
+
+
 def refuse_misfits(device):
     model = network(device)
     optimizer = DistributedFusedAdam(model.parameters(), **NUMBERS)

@@ -203,6 +203,7 @@ def without_gloo():
     from unittest import mock
 
     model = network()
+    dist.new_group([0])
     # As a group with NCCL alone says, which makes the hosts open a gloo group of their own.
     with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
         optimizer = DistributedFusedAdam(model.parameters(), **NUMBERS, timeout=60)

@@ -158,6 +158,8 @@ def try_scaler(device, unscaling):
             loss = loss_of(model, step) if is_ours else loss_of(model, step, 0, 1)
             overflows = step == 3 and (not is_ours or own_rank() == rank_count() - 1)
             scaler.scale(loss * (float("inf") if overflows else 1)).backward()
+            if is_ours and unscaling == "scaler" and step % 2:
+                optimizer.grad_norm()
             if not is_ours or unscaling == "scaler" or (unscaling == "changing" and step > 4):
                 scaler.unscale_(optimizer)
             elif unscaling == "optimizer" or (unscaling == "wrapped" and rank_count() > 1):
@@ -236,6 +238,63 @@ def try_changes(device):
 @on_one_and_two
 def test_groups_weights_and_hyperparameters_may_change_between_steps(ranks, device):
     on_ranks(ranks, try_changes, device)
+
+
+def try_habits(device, options):
+    """Things that loops do between the optimizer's calls, under both optimizers."""
+
+    def run(make, part, parts):
+        model = network(device)
+        optimizer = make(model.parameters(), **NUMBERS)
+        is_ours = hasattr(optimizer, "no_sync")
+        bias = model.rare.bias.detach().numpy() if device == "cpu" else None
+        for step in range(9):
+            model.body[0].requires_grad_(step % 2 == 0)
+            model.body[2].requires_grad_(step % 2 == 1)
+            model.zero_grad()
+            loss_of(model, step, part, parts).backward()
+            optimizer.clip_grad_norm(0.1) if is_ours else nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            model.body[3].weight.grad = None
+            with torch.inference_mode(is_ours and step == 0):
+                optimizer.step()
+            model.table.weight.data.clamp_(-1, 1)
+            if step == 2:
+                optimizer.state.clear()
+            if step == 5:  # A moving average stands in for the weights while they are saved.
+                kept = [weight.data for weight in model.parameters()]
+                for weight in model.parameters():
+                    weight.data = torch.zeros_like(weight)
+                state = optimizer.state_dict()
+                for weight, values in zip(model.parameters(), kept, strict=True):
+                    weight.data = values
+                optimizer = make(model.parameters())
+                optimizer.load_state_dict(state)
+            if step == 6:
+                model.table.weight.data = model.table.weight.data * 0.5
+        assert bias is None or torch.from_numpy(bias).equal(model.rare.bias)
+        return model
+
+    ours = run(lambda *given, **numbers: DistributedFusedAdam(*given, **numbers, **options), None, None)
+    assert_same_weights(ours, run(torch.optim.AdamW, 0, 1))
+
+
+@on_one_and_two
+@pytest.mark.parametrize("options", [{}, {"store_params": True}, {"contiguous_param_buffer": False}])
+def test_freezing_clamping_resetting_and_swapping_lose_nothing(ranks, options, device):
+    on_ranks(ranks, try_habits, device, options)
+
+
+def try_collective_after_backward(device):
+    model = network(device)
+    optimizer = DistributedFusedAdam(model.parameters(), **NUMBERS, **TINY_BUCKETS)
+    train(model, optimizer, [1])
+    optimizer.zero_grad()
+    loss_of(model, 0).backward()
+    assert optimizer._driver.engines[0].is_reduced
+
+
+def test_a_rank_that_lacks_a_gradient_has_issued_all_its_buckets_when_backward_returns(device):
+    on_ranks(2, try_collective_after_backward, device)
 
 
 def try_uneven_passes(device):

@@ -92,7 +92,8 @@ class AwaitedWeights:
         index = self._awaited.pop(id(weight), None)
         weight.__class__ = torch.nn.Parameter
         if self._engine is not None and index is not None:
-            self._engine.native.wait_for_weight(index, self._engine.stream)
+            with self._engine.on_device():
+                self._engine.native.wait_for_weight(index, self._engine.stream)
 
     def _note_use(self, weight: torch.Tensor) -> None:
         if torch._C._current_graph_task_id() >= 0:

@@ -16,6 +16,8 @@ class Watched:
     index: int | None = None  # In the engine that overlaps.
     arrivals: int = 0
     expected_arrivals: int = 0
+    task: int = -1  # Autograd's number of the pass that it arrived in last.
+    is_of_last_pass: bool = False
     # As the last backward pass outside no_sync left it.
     gradient: torch.Tensor | None = None
     version: int = 0
@@ -41,15 +43,22 @@ class BackwardWatch:
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._order: dict[int, None] = {}
         self._is_first_step = True
+        self._last_task = -1
+        self._ending_task = -1
 
     def watch(self, members: Sequence[Member]) -> None:
         self.close()
         known, self._watched = self._watched, {}
         for member in members:
-            if member.weight.requires_grad:
-                watched = self._watched[id(member.weight)] = known.get(id(member.weight), Watched(member))
-                watched.member, watched.index = member, None
-                self._hooks.append(member.weight.register_post_accumulate_grad_hook(partial(self._arrive, watched)))
+            if not member.is_trained:
+                continue
+            weight, requires_grad = member.weight, member.weight.requires_grad
+            watched = self._watched[id(weight)] = known.get(id(weight), Watched(member))
+            watched.member, watched.index = member, None
+            self._hooks.append(
+                weight.requires_grad_().register_post_accumulate_grad_hook(partial(self._arrive, watched))
+            )
+            weight.requires_grad_(requires_grad)
 
     def offer_to(self, engine: Engine | None) -> None:
         self._engine = engine
@@ -81,12 +90,24 @@ class BackwardWatch:
             watched.gradient = None
             return
         watched.arrivals += 1
+        watched.task = self._last_task = torch._C._current_graph_task_id()
         watched.gradient, watched.version = gradient, gradient._version
         if self._is_first_step and gradient.layout is torch.strided:
             watched.checksum = _checksum(gradient)
         is_due = watched.arrivals == watched.expected_arrivals and self.may_offer
-        if is_due and engine is not None and index is not None and not engine.has_taken(index):
-            engine.offer(index)
+        if not is_due or engine is None or index is None or engine.has_taken(index):
+            return
+        if gradient.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        engine.offer(index)
+        if watched.is_of_last_pass and self._ending_task != watched.task:
+            self._ending_task = watched.task
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._end_pass, engine))
+
+    def _end_pass(self, engine: Engine) -> None:
+        """A rank that lacks a gradient catches up, so that the user's next collective follows ours on every rank."""
+        with engine.on_device():
+            engine.reduce(None)
 
     def observed_order(self) -> list[int]:
         """The numbers of the members whose gradients have arrived in the first step, in the order of their last."""
@@ -98,7 +119,7 @@ class BackwardWatch:
             if watched.gradient is None or (gradient := watched.member.weight.grad) is None:
                 continue
             is_same = gradient is watched.gradient and gradient._version == watched.version
-            # An edit through `.data` leaves the version as it is. A loop that makes one does so from the start.
+            # An edit through `.data` leaves the version as it is. Looking for one waits for the device.
             if is_same and watched.checksum is not None:
                 is_same = torch.allclose(_checksum(gradient), watched.checksum, rtol=1e-5, atol=0, equal_nan=True)
             if not is_same and gradient.any():
@@ -116,6 +137,7 @@ class BackwardWatch:
     def end_step(self) -> None:
         self.forget_gradients()
         for watched in self._watched.values():
+            watched.is_of_last_pass = watched.arrivals > 0 and watched.task == self._last_task
             watched.expected_arrivals, watched.arrivals = watched.arrivals, 0
         if self._order:
             self._is_first_step = False

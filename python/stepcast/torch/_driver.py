@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,11 +11,11 @@ import torch
 from stepcast import InputError, MachineError
 from stepcast.torch._awaited import AwaitedWeights
 from stepcast.torch._backward import BackwardWatch
-from stepcast.torch._engine import Engine
+from stepcast.torch._engine import Engine, on_device
 from stepcast.torch._layout import Layout, Model
 from stepcast.torch._parameters import Group, Member, Numbers, check_members, members_of, refuse_ddp
 from stepcast.torch._peers import Peers
-from stepcast.torch._shares import read_shares, redistribute, write_share
+from stepcast.torch._shares import Share, read_shares, redistribute, write_share
 
 
 class News(enum.IntFlag):
@@ -24,6 +24,7 @@ class News(enum.IntFlag):
     NONE = 0
     REDO = enum.auto()  # A reduction has begun that must not count.
     OUTDATED = enum.auto()  # A gradient has changed since its reduction began.
+    REPLACED = enum.auto()  # All have, so they are those of another batch.
     EDITED = enum.auto()
     MISFIT = enum.auto()  # The engines do not suit the parameters, or their order.
 
@@ -44,12 +45,16 @@ class Driver:
         self._is_ordered = bool(order) or peers.size == 1
         self._laid_out_ids: list[list[int]] = []
         self._untrained: list[Member] = []
+        self._with_state: dict[int, torch.Tensor] = {}
+        self._has_met = False  # Since the present reduction began.
 
     def enrol(self, groups: Sequence[Group], facts: Sequence[str] = ()) -> None:
         """Checks that all ranks have the same parameters and settings, and gives them rank 0's new weights."""
         self.awaited.finish()
         known = {id(member.weight) for member in self.members}
         members = members_of(groups)
+        for member in members:
+            member.has_state = id(member.weight) in self._with_state
         check_members(members)
         if self.peers.has_group and not self._reduces_ddp:
             refuse_ddp(members)
@@ -67,6 +72,11 @@ class Driver:
                 self.peers.broadcast_tensor(member.weight)
         self.backward.watch(members)
 
+    def keep_state_of(self, weights: Iterable[torch.Tensor]) -> None:
+        self._with_state |= {id(weight): weight for weight in weights}
+        for member in self.members:
+            member.has_state = id(member.weight) in self._with_state
+
     def _by_type(self, members: Sequence[Member]) -> list[tuple[Model, list[Member]]]:
         kinds: dict[torch.dtype, list[Member]] = {}
         for member in members:
@@ -78,54 +88,56 @@ class Driver:
         ]
         return sorted(models, key=lambda pair: -sum(pair[0].sizes))
 
+    @torch.inference_mode(False)
     def lay_out(self, groups: Sequence[Group]) -> None:
         """Makes the engines, with the state of the earlier ones. No reduction may be unfinished."""
         self.enrol(groups)
         observed = self.peers.broadcast(self.backward.observed_order())
         self._is_ordered |= bool(observed)
         numbers = chain(self._stated_order, observed, reversed(range(len(self.members))))
-        for engine in self.engines:
-            if engine.recall_weights():
-                engine.follow_weights()
-        shares = {
-            id(weight): share
-            for engine in self.engines
-            for weight, share in zip(engine.weights, read_shares(engine, self.peers.rank), strict=True)
-        }
-        self._drop_engines()
+        shares = self._take_shares()
         for model, alike in self._by_type([self.members[number] for number in dict.fromkeys(numbers)]):
-            with self.on_device(model.device):
-                engine = Engine(alike, self._layout(model), len(groups), self.peers)
-            self.engines.append(engine)
-            counts = [0] * len(alike)
-            for index, weight in enumerate(engine.weights):
-                share = shares.pop(id(weight), None)
-                if share and sum(elements for _, _, elements in share.pieces) == weight.numel():
-                    write_share(engine, index, redistribute(share, engine.native.pieces(index), self.peers))
-                    counts[index] = share.updates
-            if any(counts):
-                engine.native.set_update_counts(counts)
-                engine.doubt_masters()
+            with on_device(model.device):
+                self._add_engine(Engine(alike, self._layout(model), len(groups), self.peers), shares)
         self._laid_out_ids = [list(map(id, group["params"])) for group in groups]
         self._untrained = [member for member in self.members if not member.is_trained]
         self.backward.offer_to(self.engines[0] if self.engines else None)
 
-    def _drop_engines(self) -> None:
+    def _take_shares(self) -> dict[int, Share]:
+        """Moves the state to the host and ends the engines, so that the device never holds it twice."""
+        shares: dict[int, Share] = {}
         self.backward.offer_to(None)
-        while self.engines:
-            self.engines[-1].native.finish()
-            self.engines.pop().close()
         self._laid_out_ids = []
+        while self.engines:
+            engine = self.engines.pop()
+            with engine.on_device():
+                if engine.recall_weights():
+                    engine.follow_weights()
+                shares.update(zip(map(id, engine.weights), read_shares(engine, self.peers.rank), strict=True))
+            engine.close()
+        return shares
 
-    def on_device(self, device: torch.device | None = None) -> contextlib.AbstractContextManager[Any]:
-        device = device or (self.engines[0].device if self.engines else None)
-        return torch.cuda.device(device) if device and device.type == "cuda" else contextlib.nullcontext()
+    def _add_engine(self, engine: Engine, shares: dict[int, Share]) -> None:
+        self.engines.append(engine)
+        self.keep_state_of(engine.weights)
+        counts = [0] * len(engine.weights)
+        for index, weight in enumerate(engine.weights):
+            share = shares.pop(id(weight), None)
+            if share and sum(elements for _, _, elements in share.pieces) == weight.numel():
+                write_share(engine, index, redistribute(share, engine.native.pieces(index), self.peers))
+                counts[index] = share.updates
+        if any(counts):
+            engine.native.set_update_counts(counts)
+            engine.doubt_masters()
 
-    def _misfits(self, groups: Sequence[Group]) -> bool:
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        return on_device(self.engines[0].device if self.engines else None)
+
+    def _misfits(self, groups: Sequence[Group], recalls: bool) -> bool:
         return (
             [list(map(id, group["params"])) for group in groups] != self._laid_out_ids
             or any(member.is_trained for member in self._untrained)
-            or not all(engine.recall_weights() for engine in self.engines)
+            or (recalls and not all(engine.recall_weights() for engine in self.engines))
             or (not self._is_ordered and self.peers.rank == 0 and bool(self.backward.observed_order()))
         )
 
@@ -138,18 +150,20 @@ class Driver:
         facts: Sequence[str] = (),
         is_outdated: bool = False,
         refuses_edits: bool = False,
-    ) -> bool:
-        """Has all ranks reduce their present gradients. Returns whether those differ from the last call's."""
+    ) -> News:
+        """Has all ranks reduce their present gradients."""
         self.awaited.finish()
-        was_reduced = bool(self.engines) and self.engines[0].is_reduced
-        news = News.MISFIT if self._misfits(groups) else News.NONE
+        news = News.MISFIT if self._misfits(groups, recalls=True) else News.NONE
         if self.backward.arrived_late or any(engine.is_outdated() for engine in self.engines):
             news |= News.OUTDATED
+            if self.engines and self.engines[0].is_replaced():
+                news |= News.REPLACED
         edited = self.backward.edited() if refuses_edits else None
         if edited:
             news |= News.EDITED
-        if is_outdated or any(
-            engine.needs_scale_early and engine.is_reducing and engine.reduced_under is not loss_scale
+        if any(
+            engine.is_reducing
+            and (is_outdated or (engine.needs_scale_early and engine.reduced_under is not loss_scale))
             for engine in self.engines
         ):
             news |= News.REDO
@@ -164,7 +178,8 @@ class Driver:
             if News.EDITED in news:
                 self._refuse_edit(edited)
             self._reduce_all(loss_scale)
-        return not was_reduced or News.OUTDATED in news
+        self._has_met = True
+        return news
 
     def _reduce_all(self, loss_scale: torch.Tensor | None) -> None:
         with self.on_device():
@@ -172,7 +187,7 @@ class Driver:
                 engine.reduce(loss_scale)
 
     def discard_reductions(self) -> None:
-        self.backward.arrived_late = False
+        self.backward.arrived_late = self._has_met = False
         with self.on_device():
             for engine in self.engines:
                 engine.discard_reduction()
@@ -189,8 +204,9 @@ class Driver:
     def rest(self, call: str, groups: Sequence[Group] | None = None, facts: Sequence[str] = ()) -> None:
         """Leaves no traffic open, so that the state can be read or replaced. With `groups`, it has engines for them."""
         self.awaited.finish()
-        news = News.MISFIT if groups is not None and self._misfits(groups) else News.NONE
-        if any(engine.is_reducing and not engine.is_reduced for engine in self.engines):
+        # Weights that are away, as while a moving average takes their place, may well come back.
+        news = News.MISFIT if groups is not None and self._misfits(groups, recalls=False) else News.NONE
+        if not self._has_met and any(engine.is_reducing for engine in self.engines):
             news |= News.REDO
         news = News(self.peers.agree(call, news, facts))
         if News.REDO in news:
@@ -216,6 +232,7 @@ class Driver:
             for engine in reversed(self.engines):
                 engine.update(numbers, factor)
                 self.awaited.after_update(engine, may_overlap=engine is self.engines[0])
+        self._has_met = False
         self.backward.end_step()
 
     def close(self) -> None:

@@ -1,7 +1,11 @@
 """The parameters of one type, and the native engine that reduces and updates them."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
+from typing import Any
+
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch
 from stepcast import InputError, MachineError, StepcastWarning
@@ -9,7 +13,7 @@ from stepcast.torch import _native
 from stepcast.torch._couriers import Couriers
 from stepcast.torch._layout import JobKeys
 from stepcast.torch._memory import Memory, can_move, move
-from stepcast.torch._parameters import TYPE_NAMES, Member, Numbers
+from stepcast.torch._parameters import TYPE_NAMES, Member, Numbers, live_objects
 from stepcast.torch._peers import Peers
 
 GRADIENT_ALIGNMENT_BYTES = 16
@@ -24,6 +28,11 @@ def _gpu_opener() -> object:
             f"stepcast's CUDA back end does not load ({error}); install stepcast again where nvcc and NCCL are found"
         ) from error
     return open_gpu
+
+
+def on_device(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    """Streams and launches mean those of the current GPU."""
+    return torch.cuda.device(device) if device and device.type == "cuda" else contextlib.nullcontext()
 
 
 def _form_of(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -57,6 +66,8 @@ class Engine:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.synchronize(self.device)
+        # A CUDA graph keeps the addresses that it has captured.
+        may_move = not on_gpu or not live_objects(torch.cuda.CUDAGraph)
         memory = Memory(self.device)
         self._couriers = Couriers(peers, self)
         try:
@@ -67,7 +78,7 @@ class Engine:
                         member.weight.numel(),
                         member.weight.data_ptr(),
                         member.group,
-                        can_move(member.weight),
+                        may_move and can_move(member.weight),
                     )
                     for member in members
                 ],
@@ -86,11 +97,11 @@ class Engine:
         except BaseException:
             self.close()
             raise
-        self._homes: dict[int, torch.Tensor] = {}  # Of the weights that lie in the engine's buffers.
+        # Of the weights that lie in the engine's buffers: the place, and the storage through which the user reaches it.
+        self._homes: dict[int, tuple[torch.Tensor, StorageWeakRef]] = {}
         for index, weight in enumerate(self.weights):
             if self.native.weight(index) != weight.data_ptr():
-                self._homes[index] = memory.tensor_at(self.native.weight(index), weight)
-                move(weight, self._homes[index])
+                self._settle(index, memory.tensor_at(self.native.weight(index), weight))
         self._shapes = [weight.shape for weight in self.weights]
         self._addresses = [weight.data_ptr() for weight in self.weights]
         self._strides = [weight.stride() for weight in self.weights]
@@ -106,7 +117,14 @@ class Engine:
     def stream(self) -> int:
         return 0 if self.device.type == "cpu" else int(torch.cuda.current_stream(self.device).cuda_stream)
 
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        return on_device(self.device)
+
     # Weights.
+
+    def _settle(self, index: int, home: torch.Tensor) -> None:
+        move(self.weights[index], home)
+        self._homes[index] = (home, StorageWeakRef(self.weights[index].untyped_storage()))
 
     def recall_weights(self) -> bool:
         """Brings back those that were given other memory, as by `.data = `. False if one no longer has a place."""
@@ -115,10 +133,13 @@ class Engine:
         for index, weight in enumerate(self.weights):
             if weight.data_ptr() == self._addresses[index]:
                 continue
-            home = self._homes.get(index)
-            if home is None or _form_of(weight) != _form_of(home) or not can_move(weight):
+            if index not in self._homes:
                 return False
-            move(weight, home.copy_(weight.detach()))
+            home, storage = self._homes[index]
+            # The user may have kept the earlier values, to put them back.
+            if not storage.expired() or _form_of(weight) != _form_of(home) or not can_move(weight):
+                return False
+            self._settle(index, home.copy_(weight.detach()))
             self._versions[index] = NEVER_FOLLOWED
         return True
 
@@ -177,6 +198,13 @@ class Engine:
             self.weights[index].grad is not gradient or (gradient is not None and gradient._version != version)
             for index, (gradient, version) in self._taken.items()
         )
+
+    def is_replaced(self) -> bool:
+        """Whether all the gradients that were taken have been cleared since."""
+        remain = [
+            self.weights[index].grad is gradient for index, (gradient, _) in self._taken.items() if gradient is not None
+        ]
+        return bool(remain) and not any(remain)
 
     def reduce(self, loss_scale: torch.Tensor | None) -> None:
         """Issues what is left of the reduction. Each rank's is the same by then."""

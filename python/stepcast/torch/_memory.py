@@ -13,7 +13,9 @@ def can_move(weight: torch.Tensor) -> bool:
     storage = weight.untyped_storage()
     if storage.nbytes() != weight.nbytes or (storage.is_shared() and not weight.is_cuda):
         return False
-    return _can_swap_storages() or torch._C._storage_Use_Count(storage._cdata) <= 2  # The weight's, and ours.
+    is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2  # The weight's, and ours.
+    # A NumPy array keeps the address itself, and marks the storage as not resizable.
+    return is_alone or (_can_swap_storages() and storage.resizable())
 
 
 def _can_swap_storages() -> bool:

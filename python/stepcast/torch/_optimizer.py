@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -14,11 +14,11 @@ from torch.optim.optimizer import ParamsT
 
 import torch
 from stepcast import InputError
-from stepcast.torch._driver import Driver
+from stepcast.torch._driver import Driver, News
 from stepcast.torch._layout import Layout
 from stepcast.torch._parameters import Numbers, members_of, numbers_of
 from stepcast.torch._peers import Peers
-from stepcast.torch._state_dict import match_entries, read_state, require_fit, write_state
+from stepcast.torch._state_dict import Entry, match_entries, read_state, require_fit, write_state
 
 CLIP_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 
@@ -28,8 +28,8 @@ class Requests:
     """What the user has asked for the present gradients. The update applies it."""
 
     loss_scale: torch.Tensor | None = None
-    # Each limit, with the norm of a subset before any unscaling, or None for that of the whole gradient.
-    clips: list[tuple[float, torch.Tensor | None]] = field(default_factory=list)
+    # Each limit, the norm that it met with the loss scale in it, and whether that is of the whole gradient.
+    clips: list[tuple[float, torch.Tensor, bool]] = field(default_factory=list)
 
 
 def _described(numbers: Sequence[Numbers]) -> list[str]:
@@ -63,6 +63,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._max_grad_norm = max_grad_norm
         self._standing_scale: torch.Tensor | None = None
         self._requests = Requests()
+        self._is_marked = False
         self._gradient_buffers: dict[int, torch.Tensor] = {}
         self._driver = Driver(Peers(process_group, timeout), layout, order)
         weakref.finalize(self, self._driver.close)
@@ -101,17 +102,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
             if (buffer := self._gradient_buffers.get(id(weight))) is not None:
                 weight.grad = buffer.zero_()
 
-    def _reduce(self, call: str, loss_scale: torch.Tensor | None = None, **options: Any) -> None:
-        """Requests were made of certain gradients, and go with them."""
-        had_requests = self._requests.loss_scale is not None
-        if self._driver.reduce(
+    def _reduce(self, call: str, loss_scale: torch.Tensor | None = None, **options: Any) -> News:
+        news = self._driver.reduce(
             call, self.param_groups, self._loss_scale if loss_scale is None else loss_scale, **options
-        ):
-            self._requests = Requests()
-            if had_requests and loss_scale is None:
+        )
+        if News.REPLACED in news:
+            # Requests were made of the earlier batch's gradients, and go with them.
+            earlier, self._requests = self._requests, Requests()
+            if earlier.loss_scale is not None and loss_scale is None:
                 self._driver.reduce(call, self.param_groups, self._standing_scale)
         if loss_scale is not None:
             self._requests.loss_scale = loss_scale
+        return news
 
     @property
     def _loss_scale(self) -> torch.Tensor | None:
@@ -131,8 +133,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _norm(
         self, call: str, parameters: Iterable[torch.Tensor] | None, norm_type: float
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Without the loss scale; and for a subset, with it."""
+    ) -> tuple[torch.Tensor, bool]:
+        """With the loss scale in it; and whether it is that of the engines' whole gradient."""
         if norm_type != 2:
             raise InputError(f"norm_type is {norm_type}; only the 2-norm is available")
         chosen = (
@@ -144,15 +146,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         trained = [weight for engine in self._driver.engines for weight in engine.weights]
         is_whole = chosen is None or chosen.issuperset(map(id, trained))
         if is_whole and not any(engine.clips_each_rank for engine in self._driver.engines):
-            return self._driver.measure_norm(), None
+            norm = self._driver.measure_norm()
+            return norm if self._loss_scale is None else norm * self._loss_scale.reshape(()), True
         # The shards are cut without regard to parameters, or hold clipped gradients, so these are averaged once more.
         squares = self._scalar(0.0)
         for weight in (weight for weight in trained if chosen is None or id(weight) in chosen):
             total = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device)
             self._driver.peers.add_up(total if weight.grad is None else total.copy_(weight.grad.detach()))
             squares += total.square().sum()
-        scaled = squares.sqrt() / self._driver.peers.size
-        return self._unscaled(scaled), scaled
+        return squares.sqrt() / self._driver.peers.size, False
 
     def _unscaled(self, norm: torch.Tensor) -> torch.Tensor:
         return norm if self._loss_scale is None else norm / self._loss_scale.reshape(())
@@ -161,7 +163,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self, parameters: Iterable[torch.Tensor] | None = None, norm_type: float = 2, force: bool = False
     ) -> torch.Tensor:
         """The norm of the mean gradient, before clipping. It is always current, so `force` changes nothing."""
-        return self._norm("grad_norm", parameters, norm_type)[0]
+        return self._unscaled(self._norm("grad_norm", parameters, norm_type)[0])
 
     def clip_grad_norm(
         self, max_norm: float, parameters: Iterable[torch.Tensor] | None = None, norm_type: float = 2
@@ -169,9 +171,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Has the next step scale the mean gradient down to `max_norm`, and returns its norm before that."""
         if not max_norm >= 0:
             raise InputError(f"max_norm is {max_norm}; use a number that is not negative")
-        norm, of_subset = self._norm(f"clip_grad_norm({float(max_norm)})", parameters, norm_type)
-        self._requests.clips.append((float(max_norm), of_subset))
-        return norm
+        norm, is_whole = self._norm(f"clip_grad_norm({float(max_norm)})", parameters, norm_type)
+        self._requests.clips.append((float(max_norm), norm, is_whole))
+        return self._unscaled(norm).clone()
 
     def unscale_grads(
         self, inv_scale: float | torch.Tensor | None = None, grad_scaler: GradScaler | None = None
@@ -209,25 +211,29 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise InputError("step() cannot be captured in a CUDA graph; capture only the forward and backward passes")
         scaler = grad_scaler if grad_scaler is not None and grad_scaler.is_enabled() else None
         is_scaled, loss_scale = self._scaling_of(scaler)
-        # GradScaler.unscale_ changes the gradients without a trace, so none may be on its way before that.
+        # GradScaler.unscale_ changes the gradients without a trace, so a reduction may have begun too early.
         unscaled_in_place = is_scaled and loss_scale is None and self._requests.loss_scale is None
         driver, numbers = self._driver, numbers_of(self.param_groups)
         if unscaled_in_place:
             driver.backward.forget_checksums()
-        self._reduce(
+        self._notice_reset()
+        news = self._reduce(
             "step with a GradScaler" if is_scaled else "step",
             loss_scale,
             facts=_described(numbers) if driver.peers.size > 1 else (),
-            is_outdated=unscaled_in_place and driver.backward.may_offer,
+            is_outdated=unscaled_in_place,
             refuses_edits=True,
         )
         factor = None
-        clips = [*self._requests.clips, *([(self._max_grad_norm, None)] if self._max_grad_norm else [])]
+        clips = [
+            (limit, None if News.REDO in news and is_whole else norm) for limit, norm, is_whole in self._requests.clips
+        ]
+        clips += [(self._max_grad_norm, None)] if self._max_grad_norm else []
         if clips or is_scaled or self._loss_scale is not None:
-            norm = driver.measure_norm()
-            factor = self._clip_factor(norm, clips)
+            present_norm = driver.measure_norm()
+            factor = self._clip_factor(present_norm, clips)
             if scaler is not None:
-                self._tell_scaler(scaler, norm)
+                self._tell_scaler(scaler, present_norm)
         needs_scale_early = self._loss_scale is not None and any(engine.needs_scale_early for engine in driver.engines)
         driver.update(numbers, factor)
         driver.backward.may_offer = not unscaled_in_place and not needs_scale_early
@@ -254,16 +260,28 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _clip_factor(self, norm: torch.Tensor, clips: Iterable[tuple[float, torch.Tensor | None]]) -> torch.Tensor:
         """NaN where the gradient is not finite, which skips the step."""
         factor = norm * 0 + 1
-        for limit, of_subset in clips:
-            factor = torch.minimum(
-                factor, limit / ((norm if of_subset is None else self._unscaled(of_subset)) + CLIP_EPSILON)
-            )
+        for limit, met in clips:
+            factor = torch.minimum(factor, limit / ((norm if met is None else self._unscaled(met)) + CLIP_EPSILON))
         return factor
 
     def _mark_state(self) -> None:
         """torch.distributed.checkpoint takes a step of its own in an optimizer whose `state` is empty."""
         if not self.state and self._driver.engines:
             self.state[self._driver.engines[0].weights[0]] = {}
+            self._is_marked = True
+
+    def _notice_reset(self) -> None:
+        """Clearing `state` is how users start an optimizer afresh."""
+        if self._is_marked and not self.state:
+            self._driver.rest("a reset of the state")
+            self._write_state({})
+
+    def _write_state(self, entries: Mapping[int, Entry]) -> None:
+        self._is_marked = False
+        self._driver.discard_reductions()
+        with self._driver.on_device():
+            for engine in self._driver.engines:
+                write_state(engine, entries, self._driver.peers.rank)
 
     # Checkpoints.
 
@@ -273,6 +291,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         Every rank gets whole tensors; with `gather_on_root`, only rank 0 gets any. With `sharded`, each rank gets its
         own pieces, for torch.distributed.checkpoint, and nothing travels.
         """
+        self._notice_reset()
         saved = super().state_dict()
         driver = self._driver
         if driver.engines or sharded:
@@ -288,13 +307,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         groups = [{**self.defaults, **group} for group in state_dict["param_groups"]]
         numbers_of(groups)
         facts = [f"{int(entry['step'])} steps of {members[number].name}" for number, entry in entries.items()]
+        driver.keep_state_of(members[number].weight for number in entries)
         driver.rest("load_state_dict", self.param_groups if entries or driver.engines else None, facts)
         for engine in driver.engines:
             require_fit(entries, engine, driver.peers.rank)
-        driver.discard_reductions()
-        with driver.on_device():
-            for engine in driver.engines:
-                write_state(engine, entries, driver.peers.rank)
+        self._write_state(entries)
         super().load_state_dict({"state": {}, "param_groups": groups})
         self._requests = Requests()
         if entries:

@@ -22,10 +22,11 @@ class Member:
     number: int  # Its key in a state_dict.
     group: int
     name: str
+    has_state: bool = False  # Freezing it then only makes it sit steps out.
 
     @property
     def is_trained(self) -> bool:
-        return self.weight.numel() > 0 and (self.weight.requires_grad or self.weight.grad is not None)
+        return self.weight.numel() > 0 and (self.has_state or self.weight.requires_grad or self.weight.grad is not None)
 
     def describe(self) -> str:
         weight = self.weight
@@ -73,14 +74,16 @@ def check_members(members: Sequence[Member]) -> None:
             raise InputError(f"{member.name} shares its memory with {twin.name}; to tie weights, share one Parameter")
 
 
+def live_objects(kind: type) -> list[Any]:
+    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+
+
 def refuse_ddp(members: Sequence[Member]) -> None:
     """DDP leaves no mark on a parameter, so its wrappers are looked for."""
     own = {id(member.weight) for member in members}
 
     def is_wrapped() -> bool:
-        wrappers = (
-            found for found in gc.get_objects() if issubclass(type(found), torch.nn.parallel.DistributedDataParallel)
-        )
+        wrappers = live_objects(torch.nn.parallel.DistributedDataParallel)
         return any(
             id(weight) in own for wrapper in wrappers if hasattr(wrapper, "module") for weight in wrapper.parameters()
         )

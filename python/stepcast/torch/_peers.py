@@ -57,11 +57,11 @@ class Peers:
             return
         self._hosts: Any = self._group
         if "cpu:gloo" not in dist.get_backend_config(self._group):
-            self._hosts = dist.new_group(
-                dist.get_process_group_ranks(self._group),
-                timedelta(seconds=self.timeout_seconds),
-                "gloo",
-                use_local_synchronization=True,
+            # new_group would need every rank of the world, or as many earlier groups on each member.
+            store = self._group.get_group_store()
+            own_store = dist.PrefixStore(f"stepcast/{store.add(f'stepcast/made by {self.rank}', 1)}", store)
+            self._hosts = dist.ProcessGroupGloo(
+                own_store, self.rank, self.size, timedelta(seconds=self.timeout_seconds)
             )
 
     def require_no_others(self) -> None:

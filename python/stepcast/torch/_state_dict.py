@@ -14,20 +14,20 @@ from stepcast.torch._shares import Piece, Share, own_parts, read_shares, redistr
 Entry = dict[str, Any]
 MASTER = "param"
 RESIDUAL = "residual"
+LAYOUT = "layout"  # Of a sharded entry, whose fields are flat.
 
 
 def read_state(driver: Driver, *, sharded: bool, gather_on_root: bool) -> dict[int, Entry]:
     peers = driver.peers
     state: dict[int, Entry] = {}
     for engine in driver.engines:
-        engine.follow_weights()
         receivers = [rank for rank in engine.native.owners if rank == 0 or not gather_on_root]
         for member, share in zip(engine.members, read_shares(engine, peers.rank), strict=True):
             if RESIDUAL in share.fields:
                 # Only their mean ever reaches the weights, and that suits any number of ranks.
                 peers.add_up(share.fields[RESIDUAL].div_(peers.size))
             if sharded:
-                fields = _sharded_fields(member, share, peers.rank)
+                fields = _sharded_fields(member, share, peers.rank) | {LAYOUT: _layout_of(member.weight)}
             else:
                 wholes = redistribute(share, [(rank, 0, member.weight.numel()) for rank in receivers], peers)
                 if peers.rank not in receivers:
@@ -42,6 +42,11 @@ def read_state(driver: Driver, *, sharded: bool, gather_on_root: bool) -> dict[i
 def _count_tensor(updates: int) -> torch.Tensor:
     """In AdamW's float32, for as long as that is exact."""
     return torch.tensor(updates, dtype=torch.float32 if updates <= 1 << 24 else torch.float64, device="cpu")
+
+
+def _layout_of(weight: torch.Tensor) -> torch.Tensor:
+    strides = (stride if size > 1 else 0 for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    return torch.tensor([weight.numel(), *weight.shape, *strides], device="cpu")
 
 
 def _sharded_fields(member: Member, share: Share, rank: int) -> dict[str, torch.Tensor]:
@@ -63,6 +68,11 @@ def match_entries(saved: Mapping[str, Any], groups: Sequence[Group], members: Se
     for key, member in zip(keys, members, strict=True):
         if not (entry := dict(saved["state"].get(key) or {})):
             continue
+        if not entry.pop(LAYOUT, _layout_of(member.weight)).equal(_layout_of(member.weight)):
+            raise InputError(
+                f"the sharded state of {member.name} was saved under another shape or memory format; load it under "
+                "that one, and convert it with state_dict()"
+            )
         entry.setdefault("step", saved["state"].get("step"))  # Apex counts once for all.
         if entry["step"] is None or not 0 <= float(entry["step"]) < 2**62:
             raise InputError(f"the state of {member.name} has no count of steps; load the state of Adam, AdamW or LAMB")

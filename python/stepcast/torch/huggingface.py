@@ -18,6 +18,10 @@ def _optimizer_of(accelerator: Any) -> DistributedOptimizer:
     optimizer = accelerator._optimizers[-1].optimizer if accelerator._optimizers else None
     if not isinstance(optimizer, DistributedOptimizer):
         raise InputError("without DDP, only an optimizer of stepcast.torch averages the gradients; prepare one of them")
+    if any(other.optimizer is not optimizer for other in accelerator._optimizers):
+        raise InputError(
+            "this Accelerator has several optimizers; prepare one, with a group for each part of the model"
+        )
     return optimizer
 
 
@@ -60,6 +64,11 @@ class Trainer(transformers.Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         replace_ddp(self.accelerator)
+
+    def create_optimizer(self, *arguments: Any, **options: Any) -> Any:
+        if self.optimizer is None:
+            self.accelerator._optimizers.clear()  # That of an earlier `train`.
+        return super().create_optimizer(*arguments, **options)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         # Only the ranks that write would ask for the state, and all must.
