@@ -31,8 +31,8 @@ def load_samples(options: argparse.Namespace, count: int) -> torch.Tensor:
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"])
     if len(tokens) <= options.tokens:
         raise SystemExit(f"the text has {len(tokens)} tokens; give a longer one, or lower --tokens")
-    starts = torch.randint(len(tokens) - options.tokens, (count,), generator=torch.Generator().manual_seed(0))
-    return tokens.unfold(0, options.tokens, 1)[starts]
+    starts = torch.randint(len(tokens) - options.tokens, (-(-count // options.epochs),), generator=torch.Generator().manual_seed(0))
+    return tokens.unfold(0, options.tokens, 1)[starts.repeat(options.epochs)[:count]]
 
 
 def plain_loop(options: argparse.Namespace, samples: torch.Tensor, with_stepcast: bool) -> list[float]:
@@ -102,9 +102,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on Hugging Face's hub, or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to learn from")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--epochs", type=int, default=5, help="how often each sample is seen")
     parser.add_argument("--batch", type=int, default=2, help="samples on each rank")
-    parser.add_argument("--tokens", type=int, default=128, help="in a sample")
+    parser.add_argument("--tokens", type=int, default=64, help="in a sample")
     parser.add_argument("--trainer", action="store_true", help="use Hugging Face's Trainer in place of a plain loop")
     parser.add_argument("--plot", type=Path, help="a picture of the two curves; needs matplotlib")
     options = parser.parse_args()
