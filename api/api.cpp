@@ -9,8 +9,8 @@
 #include "cli/common/listener.hpp"
 #include "cli/common/parse.hpp"
 #include "cli/stepcast_program.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 inline namespace api {

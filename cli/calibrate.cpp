@@ -8,10 +8,10 @@
 #include "cli/common/load.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/formats/nccl_tests.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::cli {
 namespace {

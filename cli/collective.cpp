@@ -5,10 +5,10 @@
 #include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/measured_sweep.hpp"
 #include "sim/cost/lone_collective.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::cli {
 namespace {

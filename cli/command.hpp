@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/file_ledger.hpp"
+#include "sim/base/file_ledger.hpp"
 
 namespace stepcast::cli {
 
@@ -40,7 +40,7 @@ struct Arguments {
 };
 
 /// One command, declared as data so that only one file includes CLI11. `run` reports failure by throwing one of the
-/// errors of sim/job/errors.hpp.
+/// errors of sim/base/errors.hpp.
 struct Command {
   std::string name;
   std::string summary;

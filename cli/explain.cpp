@@ -4,11 +4,11 @@
 #include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/job/defaults.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/model/tensors.hpp"
 

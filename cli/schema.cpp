@@ -3,8 +3,8 @@
 #include "cli/commands.hpp"
 #include "cli/common/listener.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/job/errors.hpp"
 #include "sim/job/keys.hpp"
 
 namespace stepcast::cli {

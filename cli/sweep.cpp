@@ -14,10 +14,10 @@
 #include "cli/common/progress.hpp"
 #include "cli/common/step_report.hpp"
 #include "cli/tune_options.hpp"
-#include "sim/job/files.hpp"
-#include "sim/job/quoting.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/quoting.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::cli {
 namespace {

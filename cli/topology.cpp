@@ -8,12 +8,12 @@
 #include "cli/common/listener.hpp"
 #include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/quoting.hpp"
+#include "sim/base/text.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/drawing.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/quoting.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -9,11 +9,11 @@
 #include "cli/common/launch_flags.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/step_report.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/formats/framework_change.hpp"
 #include "sim/formats/topology_inputs.hpp"
-#include "sim/job/files.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast::cli {

@@ -7,9 +7,9 @@
 
 #include "cli/common/print.hpp"
 #include "cli/common/step_report.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/formats/framework_change.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::cli {
 namespace {

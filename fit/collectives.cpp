@@ -7,8 +7,8 @@
 
 #include "fit/fits.hpp"
 #include "fit/published_sweeps.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 
 namespace stepcast::fit {
 namespace {

@@ -7,10 +7,10 @@
 #include <boost/tokenizer.hpp>
 #include <limits>
 
-#include "sim/job/decoding.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/decoding.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 #include "sim/job/setting.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::fit {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast::fit {
 

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <utility>
 
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/resolve.hpp"
 #include "sim/plan/planner.hpp"
 

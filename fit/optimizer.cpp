@@ -5,9 +5,9 @@
 
 #include "fit/h100.hpp"
 #include "fit/study.hpp"
+#include "sim/base/text.hpp"
 #include "sim/cost/host_cost.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/text.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast::fit {

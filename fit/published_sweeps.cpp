@@ -4,10 +4,10 @@
 #include <cmath>
 #include <functional>
 
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/resolve.hpp"
 
 namespace stepcast::fit {

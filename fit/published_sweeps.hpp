@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/value.hpp"
 #include "sim/cost/collective_fit.hpp"
-#include "sim/job/value.hpp"
 
 namespace stepcast::fit {
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/value.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/value.hpp"
 
 namespace stepcast {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/model/tensors.hpp"
 #include "sim/plan/optimizers/model_parallel_sync.hpp"
 #include "tuner/axis.hpp"

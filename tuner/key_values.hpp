@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/value.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast {
 

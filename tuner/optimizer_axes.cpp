@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "sim/base/units.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/sparse.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/replicas.hpp"
 #include "tuner/axis.hpp"
 

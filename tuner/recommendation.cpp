@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast {

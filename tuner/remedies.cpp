@@ -6,11 +6,11 @@
 #include <functional>
 #include <vector>
 
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/job/hardware.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/plan/memory.hpp"
 #include "sim/plan/planner.hpp"

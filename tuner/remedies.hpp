@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "sim/base/errors.hpp"
 #include "sim/formats/framework_rules.hpp"
-#include "sim/job/errors.hpp"
 #include "sim/job/job.hpp"
 #include "tuner/tuning.hpp"
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "sim/base/text.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 #include "sim/job/validity.hpp"
 
 namespace stepcast {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <map>
 
+#include "sim/base/units.hpp"
 #include "sim/cluster/fabric.hpp"
 #include "sim/cost/collective_cost.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/calls.hpp"
 
 namespace stepcast::viewer {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <map>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/timeline/palette.hpp"
 
 namespace stepcast::viewer {

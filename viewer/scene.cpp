@@ -5,7 +5,7 @@
 #include <map>
 #include <tuple>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "sim/timeline/critical_path.hpp"
 
 namespace stepcast::viewer {

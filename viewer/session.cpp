@@ -2,12 +2,12 @@
 
 #include <utility>
 
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/framework_change.hpp"
 #include "sim/formats/topology_inputs.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::viewer {
 namespace {

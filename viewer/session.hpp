@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/file_ledger.hpp"
+#include "sim/base/file_ledger.hpp"
 #include "viewer/document.hpp"
 #include "viewer/worker.hpp"
 

@@ -10,9 +10,9 @@
 #include "cli/common/launch_flags.hpp"
 #include "cli/common/listener.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/quoting.hpp"
 #include "sim/cluster/calibration.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/job/quoting.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <map>
 
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/draft.hpp"
-#include "sim/job/files.hpp"
 
 namespace stepcast::cli {
 namespace {

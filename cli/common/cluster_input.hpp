@@ -4,8 +4,8 @@
 #include <string>
 
 #include "cli/command.hpp"
+#include "sim/base/collective_op.hpp"
 #include "sim/formats/topology_facts.hpp"
-#include "sim/job/collective_op.hpp"
 
 namespace stepcast::cli {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cli/command.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/job/setting.hpp"
 
 namespace stepcast::cli {

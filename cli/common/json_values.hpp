@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "sim/job/value.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast::cli {
 

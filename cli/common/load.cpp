@@ -1,7 +1,7 @@
 #include "cli/common/load.hpp"
 
+#include "sim/base/document.hpp"
 #include "sim/formats/job_inputs.hpp"
-#include "sim/job/document.hpp"
 
 namespace stepcast::cli {
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "cli/command.hpp"
+#include "sim/base/notes.hpp"
 #include "sim/job/draft.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/notes.hpp"
 #include "sim/job/resolve.hpp"
 
 namespace stepcast::cli {

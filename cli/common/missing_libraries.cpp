@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <set>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <system_error>
 
-#include "sim/job/files.hpp"
+#include "sim/base/files.hpp"
 
 namespace stepcast::cli {
 

@@ -6,8 +6,8 @@
 #include <array>
 #include <string_view>
 
-#include "sim/job/quoting.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/quoting.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::cli {
 namespace {

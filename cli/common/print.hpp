@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "sim/job/notes.hpp"
-#include "sim/job/value.hpp"
+#include "sim/base/notes.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast::cli {
 

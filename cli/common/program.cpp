@@ -12,8 +12,8 @@
 #include "cli/common/missing_libraries.hpp"
 #include "cli/common/parse.hpp"
 #include "cli/common/print.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include <cstdio>
 
 #include "cli/common/listener.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::cli {
 namespace {

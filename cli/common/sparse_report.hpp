@@ -1,8 +1,8 @@
 #pragma once
 
+#include "sim/base/value.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/value.hpp"
 #include "sim/plan/plan.hpp"
 #include "sim/timeline/timeline.hpp"
 

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "cli/common/print.hpp"
+#include "sim/base/units.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/notes.hpp"
+#include "sim/base/value.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/engine/prediction.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/notes.hpp"
-#include "sim/job/value.hpp"
 #include "sim/plan/memory.hpp"
 
 namespace stepcast::cli {

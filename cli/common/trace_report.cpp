@@ -8,8 +8,8 @@
 #include "cli/common/json_values.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/measured_sweep.hpp"
-#include "sim/job/units.hpp"
 #include "sim/timeline/breakdown.hpp"
 
 namespace stepcast::cli {

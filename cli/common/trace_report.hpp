@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "cli/command.hpp"
+#include "sim/base/value.hpp"
 #include "sim/formats/traced_run.hpp"
-#include "sim/job/value.hpp"
 
 namespace stepcast::cli {
 

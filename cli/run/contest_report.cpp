@@ -6,10 +6,10 @@
 
 #include "cli/common/json_values.hpp"
 #include "cli/common/print.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::cli {
 namespace {

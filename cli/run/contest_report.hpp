@@ -1,7 +1,7 @@
 #pragma once
 
 #include "executor/validate/verdict.hpp"
-#include "sim/job/value.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast::cli {
 

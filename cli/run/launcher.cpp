@@ -14,8 +14,8 @@
 
 #include "cli/run/rank_notes.hpp"
 #include "cli/run/watchdog.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -13,7 +13,7 @@
 #include "executor/network/thread_network.hpp"
 #include "executor/run/environment.hpp"
 #include "executor/run/placement.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "cli/common/print.hpp"
 #include "cli/common/sparse_report.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::cli {
 namespace {

@@ -14,9 +14,9 @@
 #include "cli/run/rank_process.hpp"
 #include "executor/run/local_job.hpp"
 #include "executor/run/placement.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/trace_events.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/text.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
 namespace stepcast::cli {

@@ -9,7 +9,7 @@
 #include <future>
 #include <utility>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::cli {
 namespace {

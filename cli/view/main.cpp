@@ -7,7 +7,7 @@
 #include "cli/common/program.hpp"
 #include "cli/common/step_report.hpp"
 #include "cli/common/trace_report.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "viewer/ui/app.hpp"
 #include "viewer/ui/window.hpp"
 

@@ -11,9 +11,9 @@
 #include <optional>
 #include <thread>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

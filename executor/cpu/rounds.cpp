@@ -6,7 +6,7 @@
 
 #include "kernels/copies.hpp"
 #include "kernels/cpu/run.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

@@ -7,7 +7,7 @@
 #include <memory>
 #include <type_traits>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast::executor {
 

@@ -7,8 +7,8 @@
 
 #include "executor/library/weight_types.hpp"
 #include "executor/run/environment.hpp"
+#include "sim/base/document.hpp"
 #include "sim/formats/job_inputs.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 
 namespace stepcast::executor {

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/job/options.hpp"
 
 namespace stepcast::executor {

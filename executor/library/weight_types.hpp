@@ -1,7 +1,7 @@
 #pragma once
 
+#include "sim/base/dtype.hpp"
 #include "sim/job/draft.hpp"
-#include "sim/job/dtype.hpp"
 
 namespace stepcast::executor {
 

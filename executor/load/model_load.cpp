@@ -7,8 +7,8 @@
 #include <set>
 
 #include "kernels/random.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

@@ -6,7 +6,7 @@
 #include "executor/measure/probes.hpp"
 #include "executor/measure/rig.hpp"
 #include "executor/measure/sample_book.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast::executor {

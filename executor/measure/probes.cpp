@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/workload.hpp"
 
 namespace stepcast::executor {

@@ -8,7 +8,7 @@
 #include <limits>
 #include <numeric>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::executor {
 

@@ -7,7 +7,7 @@
 
 #include "executor/measure/probes.hpp"
 #include "executor/measure/statistics.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "executor/load/model_load.hpp"
 #include "executor/measure/machine.hpp"
+#include "sim/base/rank_group.hpp"
 #include "sim/cluster/calibration.hpp"
-#include "sim/job/rank_group.hpp"
 
 namespace stepcast::executor {
 

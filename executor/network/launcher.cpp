@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::executor {
 namespace {

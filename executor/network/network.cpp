@@ -9,7 +9,7 @@
 #include <new>
 #include <thread>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::executor {
 namespace {

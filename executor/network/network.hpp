@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast::executor {
 

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/job/keys.hpp"
 
 namespace stepcast::executor {

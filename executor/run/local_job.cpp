@@ -5,11 +5,11 @@
 #include <numeric>
 #include <utility>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/cluster/cluster.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/text.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/plan/planner.hpp"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 
 namespace stepcast::executor {
 namespace {

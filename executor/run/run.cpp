@@ -12,8 +12,8 @@
 #include "executor/state/checkpoint.hpp"
 #include "executor/state/checkpoint_format.hpp"
 #include "executor/state/load.hpp"
-#include "sim/job/files.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
 namespace stepcast::executor {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "executor/sparse/memory.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/sparse/expectation.hpp"
 
 namespace stepcast::executor {

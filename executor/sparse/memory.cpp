@@ -1,6 +1,6 @@
 #include "executor/sparse/memory.hpp"
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 

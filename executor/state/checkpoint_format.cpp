@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "executor/state/checkpoint.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::executor {
 namespace {

@@ -8,7 +8,7 @@
 #include "executor/state/checkpoint.hpp"
 #include "executor/state/checkpoint_format.hpp"
 #include "executor/state/checkpoint_values.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

@@ -9,7 +9,7 @@
 #include "executor/state/checkpoint_format.hpp"
 #include "executor/state/host_copy.hpp"
 #include "executor/step/shard.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/files.hpp"
 
 namespace stepcast::executor {
 namespace {

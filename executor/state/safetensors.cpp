@@ -8,11 +8,11 @@
 #include <optional>
 
 #include "kernels/cpu/run.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/json.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/json.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

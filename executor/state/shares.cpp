@@ -4,7 +4,7 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::executor {
 namespace {

@@ -1,6 +1,6 @@
 #include "executor/step/arena.hpp"
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

@@ -6,8 +6,8 @@
 #include <map>
 #include <stdexcept>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/sparse/layout.hpp"
 
 namespace stepcast::executor {

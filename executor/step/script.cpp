@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/cursor.hpp"
 
 namespace stepcast::executor {

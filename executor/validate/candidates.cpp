@@ -4,9 +4,9 @@
 #include <cmath>
 #include <utility>
 
+#include "sim/base/document.hpp"
 #include "sim/cluster/calibration.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "sim/plan/planner.hpp"
 #include "tuner/standards.hpp"
 

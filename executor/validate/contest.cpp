@@ -9,8 +9,8 @@
 #include "executor/run/measured_timeline.hpp"
 #include "executor/run/placement.hpp"
 #include "executor/validate/rehearsal.hpp"
+#include "sim/base/units.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast::executor {

@@ -12,7 +12,7 @@
 #include "executor/state/checkpoint.hpp"
 #include "executor/step/shard.hpp"
 #include "executor/validate/reference.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast::executor {

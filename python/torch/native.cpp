@@ -18,9 +18,9 @@
 #include "executor/network/launcher.hpp"
 #include "executor/network/relay_network.hpp"
 #include "open_gpu.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;

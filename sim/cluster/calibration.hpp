@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/dtype.hpp"
+#include "sim/base/dtype.hpp"
 
 namespace stepcast {
 

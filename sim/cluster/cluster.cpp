@@ -6,9 +6,9 @@
 #include <map>
 #include <numeric>
 
+#include "sim/base/errors.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/fabric.hpp"
-#include "sim/job/errors.hpp"
 #include "sim/job/hardware.hpp"
 #include "sim/job/job.hpp"
 

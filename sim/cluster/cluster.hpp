@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/rank_group.hpp"
 #include "sim/cluster/gpu.hpp"
-#include "sim/job/rank_group.hpp"
 
 namespace stepcast {
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_keys.hpp"
 #include "sim/cluster/presets.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "sim/base/file_ledger.hpp"
 #include "sim/cluster/cluster_spec.hpp"
-#include "sim/job/file_ledger.hpp"
 #include "sim/job/setting.hpp"
 
 namespace stepcast {

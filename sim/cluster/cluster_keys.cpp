@@ -6,11 +6,11 @@
 #include <cmath>
 #include <functional>
 
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/calibration.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

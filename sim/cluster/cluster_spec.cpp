@@ -6,7 +6,7 @@
 #include <array>
 #include <numeric>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast {
 namespace {

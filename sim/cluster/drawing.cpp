@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 
+#include "sim/base/quoting.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/node_graph.hpp"
-#include "sim/job/quoting.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

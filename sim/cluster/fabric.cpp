@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

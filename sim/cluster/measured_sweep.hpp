@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "sim/job/collective_op.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/collective_op.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
+#include "sim/base/notes.hpp"
 #include "sim/cost/collective_fit.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 

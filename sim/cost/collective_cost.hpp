@@ -5,11 +5,11 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/base/collective_op.hpp"
+#include "sim/base/dtype.hpp"
+#include "sim/base/rank_group.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/link_share.hpp"
-#include "sim/job/collective_op.hpp"
-#include "sim/job/dtype.hpp"
-#include "sim/job/rank_group.hpp"
 
 namespace stepcast {
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cost/collective_cost.hpp"
 #include "sim/cost/least_squares.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "sim/base/units.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast {

@@ -1,9 +1,9 @@
 #include "sim/engine/event_loop.hpp"
 
+#include "sim/base/errors.hpp"
 #include "sim/engine/findings.hpp"
 #include "sim/engine/host.hpp"
 #include "sim/engine/network.hpp"
-#include "sim/job/errors.hpp"
 
 namespace stepcast::engine {
 namespace {

@@ -6,7 +6,7 @@
 #include <set>
 #include <span>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::engine {
 namespace {

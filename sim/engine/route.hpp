@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "sim/job/collective_op.hpp"
-#include "sim/job/rank_group.hpp"
+#include "sim/base/collective_op.hpp"
+#include "sim/base/rank_group.hpp"
 
 namespace stepcast::engine {
 

@@ -5,13 +5,13 @@
 #include <map>
 #include <numeric>
 
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cost/nccl_filter.hpp"
 #include "sim/engine/event_loop.hpp"
 #include "sim/engine/lower_bound.hpp"
 #include "sim/engine/recorder.hpp"
 #include "sim/engine/script_writer.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/check.hpp"
 #include "sim/plan/planner.hpp"
 

@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
+#include "sim/base/document.hpp"
+#include "sim/base/quoting.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/launch_settings.hpp"
 #include "sim/formats/spelling.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/quoting.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

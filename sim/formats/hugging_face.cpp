@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/formats/hugging_face_families.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace hugging_face {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 // The facts here are those of the modelling code of the transformers library, version 4.57.
 

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/base/notes.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/notes.hpp"
 #include "sim/job/setting.hpp"
 
 namespace stepcast::hugging_face {

@@ -4,13 +4,13 @@
 #include <filesystem>
 #include <optional>
 
+#include "sim/base/decoding.hpp"
+#include "sim/base/document.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/formats/hugging_face.hpp"
 #include "sim/formats/megatron_script.hpp"
 #include "sim/formats/nemo.hpp"
 #include "sim/formats/topology_inputs.hpp"
-#include "sim/job/decoding.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
 
 namespace stepcast {

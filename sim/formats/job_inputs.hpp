@@ -4,8 +4,8 @@
 #include <span>
 #include <string>
 
+#include "sim/base/file_ledger.hpp"
 #include "sim/job/draft.hpp"
-#include "sim/job/file_ledger.hpp"
 
 namespace stepcast {
 

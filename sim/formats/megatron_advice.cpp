@@ -1,9 +1,9 @@
 #include <cmath>
 
+#include "sim/base/units.hpp"
 #include "sim/formats/megatron_flags.hpp"
 #include "sim/formats/spelling.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::spelling {
 namespace {

@@ -6,10 +6,10 @@
 #include <array>
 #include <utility>
 
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/formats/megatron_flags.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

@@ -6,13 +6,13 @@
 #include <array>
 #include <span>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/megatron_job.hpp"
 #include "sim/formats/shell/script.hpp"
 #include "sim/formats/shell/variables.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/job.hpp"
 #include "sim/job/keys.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

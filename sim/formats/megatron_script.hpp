@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "sim/base/file_ledger.hpp"
 #include "sim/job/draft.hpp"
-#include "sim/job/file_ledger.hpp"
 
 namespace stepcast {
 

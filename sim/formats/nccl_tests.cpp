@@ -7,10 +7,10 @@
 #include <cmath>
 #include <span>
 
+#include "sim/base/text.hpp"
 #include "sim/formats/log_text.hpp"
 #include "sim/formats/nccl_tests_table.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

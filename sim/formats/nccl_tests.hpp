@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/base/notes.hpp"
 #include "sim/cluster/cluster_spec.hpp"
 #include "sim/cluster/measured_sweep.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 

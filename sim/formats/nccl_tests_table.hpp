@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/notes.hpp"
 #include "sim/cluster/measured_sweep.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 

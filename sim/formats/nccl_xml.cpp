@@ -5,11 +5,11 @@
 #include <functional>
 #include <numeric>
 
+#include "sim/base/decoding.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/topology_readers.hpp"
 #include "sim/formats/xml.hpp"
-#include "sim/job/decoding.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/nemo_job.hpp"
 #include "sim/formats/nemo_keys.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

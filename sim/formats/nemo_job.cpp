@@ -4,10 +4,10 @@
 
 #include <utility>
 
+#include "sim/base/text.hpp"
 #include "sim/formats/nemo_keys.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

@@ -5,8 +5,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 namespace {

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/collective_op.hpp"
+#include "sim/base/purpose.hpp"
 #include "sim/formats/trace_events.hpp"
-#include "sim/job/collective_op.hpp"
-#include "sim/job/purpose.hpp"
 
 namespace stepcast {
 

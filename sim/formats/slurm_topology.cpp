@@ -6,13 +6,13 @@
 #include <map>
 #include <numeric>
 
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/formats/host_list.hpp"
 #include "sim/formats/log_text.hpp"
 #include "sim/formats/topology_readers.hpp"
-#include "sim/job/errors.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

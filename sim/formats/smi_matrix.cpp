@@ -4,10 +4,10 @@
 #include <array>
 #include <numeric>
 
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/log_text.hpp"
 #include "sim/formats/topology_readers.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/launch_settings.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::spelling {
 

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <array>
 
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/cluster_keys.hpp"
 #include "sim/formats/topology_readers.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

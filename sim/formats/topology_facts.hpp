@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/base/notes.hpp"
 #include "sim/cluster/cluster_spec.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 

@@ -2,8 +2,8 @@
 
 #include <filesystem>
 
+#include "sim/base/document.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
 
 namespace stepcast {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "sim/base/file_ledger.hpp"
 #include "sim/formats/topology_facts.hpp"
 #include "sim/job/draft.hpp"
-#include "sim/job/file_ledger.hpp"
 
 namespace stepcast {
 

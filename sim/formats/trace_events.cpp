@@ -10,12 +10,12 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "sim/job/decoding.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/decoding.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 #include "sim/job/job.hpp"
 #include "sim/job/setting.hpp"
-#include "sim/job/text.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
 namespace stepcast {

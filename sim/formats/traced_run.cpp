@@ -7,8 +7,8 @@
 #include <map>
 #include <set>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 namespace {

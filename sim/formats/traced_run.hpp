@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/notes.hpp"
 #include "sim/formats/profiler_trace.hpp"
-#include "sim/job/notes.hpp"
 #include "sim/timeline/timeline.hpp"
 
 namespace stepcast {

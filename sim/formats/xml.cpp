@@ -5,8 +5,8 @@
 #include <boost/property_tree/xml_parser.hpp>
 #include <sstream>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast {
 namespace {

@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/hardware.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/listed_model.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/sparse.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

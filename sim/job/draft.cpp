@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/job/keys.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

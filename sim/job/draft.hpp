@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "sim/job/notes.hpp"
+#include "sim/base/notes.hpp"
 #include "sim/job/setting.hpp"
 
 namespace stepcast {

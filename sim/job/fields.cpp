@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 
 namespace stepcast::fields {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
+#include "sim/base/units.hpp"
 #include "sim/job/listed_model.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <optional>
 
+#include "sim/base/notes.hpp"
 #include "sim/job/draft.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 

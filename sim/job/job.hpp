@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/dtype.hpp"
+#include "sim/base/dtype.hpp"
 #include "sim/job/optimizer.hpp"
 
 namespace stepcast {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "sim/base/text.hpp"
 #include "sim/job/fields.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast {
 namespace {

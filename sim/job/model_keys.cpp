@@ -1,6 +1,6 @@
 #include <fmt/core.h>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/job/fields.hpp"
 #include "sim/job/options.hpp"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/dtype.hpp"
+#include "sim/base/dtype.hpp"
 
 namespace stepcast {
 

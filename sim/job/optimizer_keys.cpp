@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
 
+#include "sim/base/text.hpp"
 #include "sim/job/fields.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::fields {
 namespace {

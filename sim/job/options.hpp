@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/base/value.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/value.hpp"
 
 namespace stepcast {
 

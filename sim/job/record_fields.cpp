@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "sim/base/text.hpp"
 #include "sim/job/fields.hpp"
 #include "sim/job/record.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::fields {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <fmt/core.h>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/job/defaults.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 #include "sim/job/validity.hpp"
 
 namespace stepcast {

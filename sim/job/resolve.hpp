@@ -1,8 +1,8 @@
 #pragma once
 
+#include "sim/base/notes.hpp"
 #include "sim/job/draft.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 

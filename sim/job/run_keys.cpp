@@ -1,9 +1,9 @@
 #include <filesystem>
 
+#include "sim/base/text.hpp"
 #include "sim/job/fields.hpp"
 #include "sim/job/listed_model.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::fields {
 namespace {

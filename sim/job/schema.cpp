@@ -1,6 +1,6 @@
 #include "sim/job/schema.hpp"
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/job/draft.hpp"
 #include "sim/job/keys.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sim/job/value.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast {
 

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <limits>
 
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 namespace {

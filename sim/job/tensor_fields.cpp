@@ -4,9 +4,9 @@
 #include <span>
 #include <unordered_set>
 
+#include "sim/base/tree_builder.hpp"
 #include "sim/job/fields.hpp"
 #include "sim/job/record.hpp"
-#include "sim/job/tree_builder.hpp"
 
 namespace stepcast::fields {
 namespace {

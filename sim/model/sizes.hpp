@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "sim/job/dtype.hpp"
+#include "sim/base/dtype.hpp"
 
 namespace stepcast {
 

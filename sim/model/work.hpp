@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <variant>
 
-#include "sim/job/dtype.hpp"
+#include "sim/base/dtype.hpp"
 
 namespace stepcast {
 

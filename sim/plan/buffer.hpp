@@ -4,8 +4,8 @@
 #include <optional>
 #include <string_view>
 
-#include "sim/job/dtype.hpp"
-#include "sim/job/rank_group.hpp"
+#include "sim/base/dtype.hpp"
+#include "sim/base/rank_group.hpp"
 
 namespace stepcast {
 

@@ -1,6 +1,6 @@
 #include "sim/plan/check.hpp"
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast {
 

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <variant>
 
-#include "sim/job/collective_op.hpp"
-#include "sim/job/dtype.hpp"
-#include "sim/job/purpose.hpp"
+#include "sim/base/collective_op.hpp"
+#include "sim/base/dtype.hpp"
+#include "sim/base/purpose.hpp"
 #include "sim/model/work.hpp"
 #include "sim/plan/action.hpp"
 #include "sim/plan/buffer.hpp"

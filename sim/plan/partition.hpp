@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sim/job/rank_group.hpp"
+#include "sim/base/rank_group.hpp"
 #include "sim/plan/buffer.hpp"
 
 namespace stepcast {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/notes.hpp"
+#include "sim/base/notes.hpp"
 #include "sim/job/optimizer.hpp"
 #include "sim/plan/buffer.hpp"
 #include "sim/plan/operation.hpp"

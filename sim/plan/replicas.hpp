@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "sim/job/rank_group.hpp"
+#include "sim/base/rank_group.hpp"
 
 namespace stepcast {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/job/rank_group.hpp"
+#include "sim/base/rank_group.hpp"
 #include "sim/model/tensor.hpp"
 #include "sim/plan/operation.hpp"
 

@@ -4,7 +4,7 @@
 #include <bit>
 #include <string_view>
 
-#include "sim/job/purpose.hpp"
+#include "sim/base/purpose.hpp"
 #include "sim/timeline/time.hpp"
 
 namespace stepcast {

@@ -6,8 +6,8 @@
 #include <string>
 #include <utility>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "sim/timeline/critical_path.hpp"
 
 namespace stepcast {

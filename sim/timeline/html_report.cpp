@@ -4,9 +4,9 @@
 
 #include <set>
 
-#include "sim/job/document.hpp"
-#include "sim/job/quoting.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/quoting.hpp"
+#include "sim/base/units.hpp"
 #include "sim/timeline/html_assets.hpp"
 #include "sim/timeline/palette.hpp"
 #include "sim/timeline/strip.hpp"

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/timeline/palette.hpp"
 #include "sim/timeline/strip.hpp"
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "sim/job/purpose.hpp"
+#include "sim/base/purpose.hpp"
 #include "sim/timeline/time.hpp"
 
 namespace stepcast {

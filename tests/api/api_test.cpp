@@ -3,7 +3,7 @@
 #include <stepcast/api.hpp>
 #include <thread>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"

@@ -22,7 +22,7 @@
 #include "executor/run/local_job.hpp"
 #include "executor/state/load.hpp"
 #include "kernels/cpu/run.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/model/tensors.hpp"
 
 namespace stepcast::executor {

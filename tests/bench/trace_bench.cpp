@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <memory>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"
 

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"
 #include "tests/support/random_jobs.hpp"

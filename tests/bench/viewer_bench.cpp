@@ -6,7 +6,7 @@
 #include <ctime>
 #include <random>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "viewer/frame.hpp"
 #include "viewer/session.hpp"
 

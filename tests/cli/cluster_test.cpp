@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "sim/job/files.hpp"
+#include "sim/base/files.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/nccl_logs.hpp"
 #include "tests/support/paths.hpp"

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "sim/job/files.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 #include "tests/docs/manual.hpp"
 #include "tests/support/nccl_logs.hpp"
 #include "tests/support/paths.hpp"

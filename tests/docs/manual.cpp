@@ -6,7 +6,7 @@
 #include <optional>
 #include <span>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "tests/support/paths.hpp"
 
 namespace stepcast::testing {

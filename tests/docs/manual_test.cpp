@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "sim/job/files.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::testing {
 namespace {

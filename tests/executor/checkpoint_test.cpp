@@ -10,10 +10,10 @@
 #include <iterator>
 
 #include "executor/run/run.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/tree_builder.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/tree_builder.hpp"
-#include "sim/job/units.hpp"
 #include "tests/executor/support/comparison.hpp"
 #include "tests/executor/support/ranks.hpp"
 #include "tests/executor/support/trials.hpp"

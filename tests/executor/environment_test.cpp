@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 
+#include "sim/base/text.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/text.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/jobs.hpp"
 

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "executor/cpu/cpu_device.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "tests/executor/support/trials.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"

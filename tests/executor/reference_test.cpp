@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/job/options.hpp"
 #include "tests/executor/support/comparison.hpp"
 #include "tests/executor/support/ranks.hpp"

@@ -9,8 +9,8 @@
 
 #include "executor/cpu/cpu_device.hpp"
 #include "executor/network/thread_network.hpp"
+#include "sim/base/text.hpp"
 #include "sim/cluster/cluster.hpp"
-#include "sim/job/text.hpp"
 #include "sim/plan/memory.hpp"
 #include "tests/executor/support/comparison.hpp"
 #include "tests/executor/support/ranks.hpp"

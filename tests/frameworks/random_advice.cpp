@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/document.hpp"
 #include "sim/formats/job_inputs.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/resolve.hpp"
 #include "tests/tuner/random_change.hpp"

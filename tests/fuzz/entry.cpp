@@ -8,7 +8,7 @@
 #include <ctime>
 
 #include "kernels/cpu/run.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 #include "tests/fuzz/targets.hpp"
 #include "tests/support/paths.hpp"
 

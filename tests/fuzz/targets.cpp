@@ -6,6 +6,8 @@
 
 #include "executor/state/checkpoint_format.hpp"
 #include "fit/csv.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/drawing.hpp"
@@ -15,10 +17,8 @@
 #include "sim/formats/nemo.hpp"
 #include "sim/formats/topology_readers.hpp"
 #include "sim/formats/traced_run.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::testing {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <doctest/doctest.h>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::testing {
 

@@ -1,6 +1,6 @@
 #include "tests/support/jobs.hpp"
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/job/resolve.hpp"
 
 namespace stepcast::testing {

@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <string>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/files.hpp"
 
 namespace stepcast::testing {
 

@@ -7,9 +7,9 @@
 
 #include <cerrno>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/files.hpp"
 #include "tests/support/paths.hpp"
 
 namespace stepcast::testing {

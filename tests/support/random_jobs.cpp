@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/cluster/cluster.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
 #include "tests/support/jobs.hpp"
 
 namespace stepcast::testing {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 #include "sim/job/validity.hpp"
 #include "tests/sim/formats/read_job.hpp"
 #include "tests/tuner/random_change.hpp"

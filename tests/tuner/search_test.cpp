@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <atomic>
 
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
 #include "sim/plan/memory.hpp"
 #include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"

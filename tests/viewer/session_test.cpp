@@ -2,8 +2,8 @@
 
 #include <doctest/doctest.h>
 
+#include "sim/base/files.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/options.hpp"
 #include "tests/support/jobs.hpp"
 #include "tests/support/paths.hpp"

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 #include "viewer/ui/details.hpp"
 #include "viewer/ui/widgets.hpp"
 

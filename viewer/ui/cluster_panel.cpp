@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/ui/widgets.hpp"
 
 namespace stepcast::viewer {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/ui/widgets.hpp"
 
 namespace stepcast::viewer {

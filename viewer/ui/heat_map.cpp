@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/ui/plots.hpp"
 #include "viewer/ui/widgets.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/ui/widgets.hpp"
 
 namespace stepcast::viewer {

@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast::viewer {
 namespace {

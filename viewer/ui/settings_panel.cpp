@@ -8,9 +8,9 @@
 #include <cmath>
 #include <utility>
 
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 #include "viewer/ui/widgets.hpp"
 
 namespace stepcast::viewer {

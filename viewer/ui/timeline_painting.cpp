@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/facts.hpp"
 #include "viewer/ui/timeline_panel.hpp"
 #include "viewer/ui/widgets.hpp"

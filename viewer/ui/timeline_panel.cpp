@@ -7,7 +7,7 @@
 #include <cmath>
 #include <utility>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/ui/details.hpp"
 #include "viewer/ui/widgets.hpp"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/ui/plots.hpp"
 #include "viewer/ui/widgets.hpp"
 

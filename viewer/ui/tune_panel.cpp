@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "viewer/facts.hpp"
 #include "viewer/ui/plots.hpp"
 #include "viewer/ui/widgets.hpp"

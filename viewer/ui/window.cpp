@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/files.hpp"
 #include "viewer/ui/input.hpp"
 #include "viewer/ui/renderer.hpp"
 

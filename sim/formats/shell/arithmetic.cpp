@@ -5,8 +5,8 @@
 #include <cctype>
 #include <cmath>
 
+#include "sim/base/text.hpp"
 #include "sim/formats/shell/syntax.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::shell {
 namespace {

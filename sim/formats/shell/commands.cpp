@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <utility>
 
+#include "sim/base/text.hpp"
 #include "sim/formats/shell/reader.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::shell {
 namespace {

@@ -4,10 +4,10 @@
 #include <cctype>
 #include <utility>
 
+#include "sim/base/text.hpp"
 #include "sim/formats/shell/arithmetic.hpp"
 #include "sim/formats/shell/parser.hpp"
 #include "sim/formats/shell/reader.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::shell {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "sim/base/text.hpp"
 #include "sim/formats/shell/parser.hpp"
 #include "sim/formats/shell/reader.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::shell {
 namespace {

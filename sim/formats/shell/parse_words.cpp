@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "sim/base/text.hpp"
 #include "sim/formats/shell/parser.hpp"
-#include "sim/job/text.hpp"
 
 namespace stepcast::shell {
 namespace {

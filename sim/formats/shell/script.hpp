@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/file_ledger.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/file_ledger.hpp"
 
 namespace stepcast::shell {
 

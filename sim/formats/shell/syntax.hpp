@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 
 /// As much of bash as launch scripts use.
 namespace stepcast::shell {

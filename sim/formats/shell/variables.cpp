@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast::shell {
 namespace {

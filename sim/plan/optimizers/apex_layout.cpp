@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/optimizers/nemo_requests.hpp"
 #include "sim/plan/optimizers/update.hpp"
 #include "sim/plan/ranges.hpp"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/replicas.hpp"
 
 namespace stepcast {

@@ -8,9 +8,9 @@
 #include <numeric>
 #include <tuple>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 #include "sim/plan/optimizers/storage.hpp"
 
 namespace stepcast {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/optimizers/storage.hpp"
 #include "sim/plan/ranges.hpp"
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/optimizers/storage.hpp"
 
 namespace stepcast {

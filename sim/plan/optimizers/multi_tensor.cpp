@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast {
 namespace {

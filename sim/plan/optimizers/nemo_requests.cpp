@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/optimizers/model_parallel_sync.hpp"
 #include "sim/plan/optimizers/storage.hpp"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "sim/base/units.hpp"
 #include "sim/job/model_kernels.hpp"
-#include "sim/job/units.hpp"
 #include "sim/model/modules.hpp"
 #include "sim/plan/ranges.hpp"
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/optimizers/buckets.hpp"
 #include "sim/plan/optimizers/storage.hpp"
 #include "sim/plan/ranges.hpp"

@@ -6,7 +6,7 @@
 #include <bit>
 #include <cmath>
 
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 #include "sim/plan/sparse/layout.hpp"
 #include "sim/plan/sparse/traffic.hpp"
 

@@ -1,9 +1,9 @@
 #include <array>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/job.hpp"
 #include "sim/job/listed_model.hpp"
-#include "sim/job/units.hpp"
 #include "sim/model/listed_work.hpp"
 #include "sim/plan/workload/stages.hpp"
 

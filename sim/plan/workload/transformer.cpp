@@ -2,8 +2,8 @@
 #include <array>
 #include <optional>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/units.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
 #include "sim/model/activations.hpp"
 #include "sim/model/chunks.hpp"
 #include "sim/plan/workload/block_library.hpp"

@@ -9,8 +9,8 @@
 #include <fstream>
 #include <future>
 
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"

@@ -6,8 +6,8 @@
 #include <fstream>
 #include <iterator>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"
 

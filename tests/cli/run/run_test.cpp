@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"

@@ -9,10 +9,10 @@
 
 #include "executor/cpu/host.hpp"
 #include "executor/measure/probes.hpp"
+#include "sim/base/document.hpp"
 #include "sim/cluster/calibration.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "tests/executor/validate/machines.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"

@@ -2,7 +2,7 @@
 
 #include "executor/device/backend.hpp"
 #include "executor/run/run.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "tests/executor/fake_gpu/fake.hpp"
 #include "tests/executor/sparse/trial.hpp"
 #include "tests/executor/support/comparison.hpp"

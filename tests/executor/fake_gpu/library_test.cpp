@@ -4,7 +4,7 @@
 
 #include "executor/device/backend.hpp"
 #include "executor/library/trainer.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "tests/executor/fake_gpu/fake.hpp"
 #include "tests/executor/support/ranks.hpp"
 #include "tests/executor/support/trials.hpp"

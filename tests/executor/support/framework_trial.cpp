@@ -5,7 +5,7 @@
 #include <deque>
 
 #include "executor/library/trainer.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "tests/executor/support/ranks.hpp"
 #include "tests/executor/support/trials.hpp"
 

@@ -8,7 +8,7 @@
 
 #include "executor/library/trainer.hpp"
 #include "kernels/cpu/run.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 #include "tests/executor/support/exact_inputs.hpp"
 #include "tests/executor/support/ranks.hpp"
 #include "tests/executor/support/trials.hpp"

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <random>
 
+#include "sim/base/document.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 #include "sim/plan/check.hpp"
 #include "sim/plan/planner.hpp"

@@ -4,12 +4,12 @@
 
 #include <set>
 
+#include "sim/base/document.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/drawing.hpp"
 #include "sim/cluster/routing.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/units.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 

@@ -6,10 +6,10 @@
 #include <map>
 #include <random>
 
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cost/lone_collective.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/units.hpp"
 #include "tests/support/errors.hpp"
 
 namespace stepcast {

@@ -2,11 +2,11 @@
 
 #include <doctest/doctest.h>
 
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cost/host_cost.hpp"
 #include "sim/cost/kernel_cost.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
 
 namespace stepcast {
 namespace {

@@ -1,6 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/timeline/critical_path.hpp"
 #include "tests/sim/engine/hand_plan.hpp"
 

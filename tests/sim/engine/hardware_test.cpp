@@ -1,11 +1,11 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include "sim/base/document.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cost/kernel_cost.hpp"
 #include "sim/engine/dense_rival.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/hardware.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/jobs.hpp"

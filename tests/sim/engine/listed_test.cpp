@@ -1,9 +1,9 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include "sim/base/document.hpp"
 #include "sim/cost/kernel_cost.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
 #include "sim/model/listed_work.hpp"
 #include "sim/model/tensors.hpp"

@@ -1,11 +1,11 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include "sim/base/document.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/formats/host_list.hpp"
 #include "sim/formats/profiler_trace.hpp"
 #include "sim/formats/topology_facts.hpp"
-#include "sim/job/document.hpp"
 #include "tests/sim/formats/read_job.hpp"
 
 namespace stepcast::testing {

@@ -2,10 +2,10 @@
 
 #include <random>
 
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/framework_change.hpp"
-#include "sim/job/document.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/model/tensors.hpp"
 #include "tests/sim/formats/read_job.hpp"

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/files.hpp"
 #include "sim/formats/job_inputs.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/resolve.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"

@@ -1,9 +1,9 @@
 #include <doctest/doctest.h>
 
+#include "sim/base/document.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/formats/profiler_trace.hpp"
 #include "sim/formats/topology_facts.hpp"
-#include "sim/job/document.hpp"
 #include "tests/sim/formats/read_job.hpp"
 
 namespace stepcast::testing {

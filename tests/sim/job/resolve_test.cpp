@@ -2,8 +2,8 @@
 
 #include <doctest/doctest.h>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/schema.hpp"

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <map>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "sim/job/options.hpp"
 #include "sim/plan/cursor.hpp"
 #include "sim/plan/planner.hpp"

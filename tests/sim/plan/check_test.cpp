@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/job/options.hpp"
 #include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"

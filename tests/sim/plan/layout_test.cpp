@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <map>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/job/options.hpp"
 #include "sim/plan/optimizers/multi_tensor.hpp"
 #include "sim/plan/planner.hpp"

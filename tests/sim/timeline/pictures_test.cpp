@@ -3,8 +3,8 @@
 #include <cmath>
 #include <random>
 
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/timeline/html_report.hpp"
 #include "sim/timeline/strip.hpp"
 #include "sim/timeline/text_timeline.hpp"

@@ -2,8 +2,8 @@
 
 #include <doctest/doctest.h>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "sim/timeline/breakdown.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 #include "sim/timeline/critical_path.hpp"

@@ -4,8 +4,8 @@
 #include <array>
 #include <filesystem>
 
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"

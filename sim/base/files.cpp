@@ -1,4 +1,4 @@
-#include "sim/job/files.hpp"
+#include "sim/base/files.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -12,8 +12,8 @@
 #include <random>
 #include <utility>
 
-#include "sim/job/decoding.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/decoding.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast {
 namespace {

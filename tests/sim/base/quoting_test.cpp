@@ -1,10 +1,10 @@
-#include "sim/job/quoting.hpp"
+#include "sim/base/quoting.hpp"
 
 #include <doctest/doctest.h>
 
-#include "sim/job/decoding.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/decoding.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "tests/support/process.hpp"
 
 namespace stepcast::testing {

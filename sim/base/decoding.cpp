@@ -1,4 +1,4 @@
-#include "sim/job/decoding.hpp"
+#include "sim/base/decoding.hpp"
 
 #include <algorithm>
 #include <boost/locale/utf.hpp>

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
 
 namespace stepcast {
 

@@ -1,9 +1,9 @@
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 
-#include "sim/job/decoding.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/json.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/decoding.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/json.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 

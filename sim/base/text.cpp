@@ -1,4 +1,4 @@
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 #include <algorithm>
 #include <boost/locale/utf.hpp>

@@ -1,13 +1,13 @@
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 
 #include <doctest/doctest.h>
 
 #include <filesystem>
 
-#include "sim/job/files.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/setting.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/units.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 

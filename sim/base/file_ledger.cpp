@@ -1,4 +1,4 @@
-#include "sim/job/file_ledger.hpp"
+#include "sim/base/file_ledger.hpp"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <mutex>
 #include <set>
 
-#include "sim/job/files.hpp"
+#include "sim/base/files.hpp"
 
 namespace stepcast {
 namespace {

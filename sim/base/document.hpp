@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "sim/job/value.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast {
 

@@ -1,4 +1,4 @@
-#include "sim/job/json.hpp"
+#include "sim/base/json.hpp"
 
 #include <fmt/core.h>
 
@@ -7,10 +7,10 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/text.hpp"
-#include "sim/job/tree_builder.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/text.hpp"
+#include "sim/base/tree_builder.hpp"
 
 namespace stepcast {
 namespace {

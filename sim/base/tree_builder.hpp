@@ -4,7 +4,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "sim/job/value.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast {
 

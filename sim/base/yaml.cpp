@@ -6,9 +6,9 @@
 #include <map>
 #include <sstream>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/tree_builder.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/tree_builder.hpp"
 
 namespace stepcast {
 namespace {

@@ -1,11 +1,11 @@
-#include "sim/job/units.hpp"
+#include "sim/base/units.hpp"
 
 #include <fmt/core.h>
 
 #include <array>
 #include <cmath>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 

@@ -1,9 +1,9 @@
-#include "sim/job/value.hpp"
+#include "sim/base/value.hpp"
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 

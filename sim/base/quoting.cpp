@@ -1,4 +1,4 @@
-#include "sim/job/quoting.hpp"
+#include "sim/base/quoting.hpp"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <initializer_list>
 #include <utility>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 namespace {

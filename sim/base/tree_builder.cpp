@@ -1,13 +1,13 @@
-#include "sim/job/tree_builder.hpp"
+#include "sim/base/tree_builder.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
-#include "sim/job/files.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 namespace {

@@ -3,8 +3,8 @@
 #include <string>
 #include <string_view>
 
-#include "sim/job/errors.hpp"
-#include "sim/job/value.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/value.hpp"
 
 namespace stepcast {
 
