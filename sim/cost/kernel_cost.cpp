@@ -48,7 +48,6 @@ KernelCost::KernelCost(const Gpu& gpu, const Training& training, const CostConst
       copy_bytes_per_second_(gpu.memory_bytes_per_second * reach_.memory_efficiency),
       native_(training.software == Software::native) {
   if (gpu.generation < GpuGeneration::hopper) interference_.stranded_sms = 0;
-  if (gpu.generation < GpuGeneration::hopper) library_.attention *= library_.older_attention;
   if (!gpu.calibration) return;
   if (training.cuda_graphs) graph_saving_seconds_ = gpu.calibration->graph_saving_seconds;
   Gpu data_sheet = gpu;

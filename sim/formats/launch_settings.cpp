@@ -143,13 +143,4 @@ void derive_dropout(LaunchSettings& settings, std::string_view name) {
   if (const Setting* rate = settings.find(name, "")) settings.derive("training.dropout", rate->number(0, 1) > 0, name);
 }
 
-void warn_of_dropout(LaunchSettings& settings, std::string_view name) {
-  const Setting* rate = settings.find(name, "");
-  const Setting* positions = settings.draft().find("model.positions");
-  const bool modelled = !positions || positions->value == Value("learned");
-  if (!rate || (rate->number(0, 1) > 0) == modelled) return;
-  settings.warn(name, fmt::format("{} is {}, but the step is modelled {} dropout, as is usual for such a model", name,
-                                  rate->text(), modelled ? "with" : "without"));
-}
-
 }  // namespace stepcast

@@ -75,7 +75,5 @@ void derive_vocabulary(LaunchSettings& settings, std::string_view type, std::str
 
 /// Sets `training.dropout` from the rate `name`, where that is given.
 void derive_dropout(LaunchSettings& settings, std::string_view name);
-/// Warns where the rate `name` differs from what is usual: dropout where the positions are learned.
-void warn_of_dropout(LaunchSettings& settings, std::string_view name);
 
 }  // namespace stepcast

@@ -55,7 +55,8 @@ const Setting* JobDraft::find(std::string_view key) const {
 }
 
 void JobDraft::merge(JobDraft later) {
-  if (later.find("model.tensors")) {
+  const bool replaces_model = later.find("model.tensors") != nullptr;
+  if (replaces_model) {
     std::erase_if(entries, [](const auto& entry) { return entry.first.starts_with("model."); });
   } else if (later.find("model.layers")) {
     for (const char* key : {"model.tensors", "model.activation_bytes", "model.workspace_bytes", "model.recorded_micro",
@@ -71,6 +72,7 @@ void JobDraft::merge(JobDraft later) {
     const bool stated_here = find(key) && entries.at(key).assumption.empty();
     if (stated_later || !stated_here) entries[key] = std::move(entry);
   }
+  if (!later.runs.empty() || replaces_model) runs = std::move(later.runs);
   append(notes.assumptions, later.notes.assumptions);
   append(notes.warnings, later.notes.warnings);
   if (later.framework == Framework::none) return;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "sim/base/notes.hpp"
+#include "sim/job/job.hpp"
 #include "sim/job/setting.hpp"
 
 namespace stepcast {
@@ -34,6 +35,7 @@ struct JobDraft {
   };
 
   std::map<std::string, Entry, std::less<>> entries;  ///< By dotted key: "optimizer.bucket_cap_mb".
+  std::vector<LayerRun> runs;                         ///< Layers that no key describes.
   Notes notes;
   Framework framework = Framework::none;
   LaunchFile launch;

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -43,6 +45,17 @@ struct ListedTensor {
 enum class Norm { layernorm, rmsnorm };
 enum class Positions { learned, rope };
 
+class LayerPart;
+class TensorList;
+/// Makes one part of a layer for a job; see sim/model/part.hpp.
+using PartMaker = std::shared_ptr<const std::function<std::shared_ptr<const LayerPart>(TensorList&)>>;
+
+/// Consecutive layers that are alike.
+struct LayerRun {
+  int layers = 0;
+  std::vector<PartMaker> parts;  ///< In forward order.
+};
+
 /// A transformer by its shape, or any network by its `tensors`.
 struct Model {
   int layers = 0;
@@ -71,6 +84,7 @@ struct Model {
   double scored_fraction = 1;
   std::int64_t extra_layer_parameters = 0;  ///< Small vectors of each layer that no other key describes.
   std::int64_t extra_parameters = 0;        ///< The same, outside the layers.
+  std::vector<LayerRun> runs;               ///< Where not empty, they replace the layers that the keys describe.
   std::vector<ListedTensor> tensors;        ///< In gradient-ready order.
   // Of a `tensors` list, for one micro-batch.
   std::optional<std::int64_t> activation_bytes;  ///< Kept for the backward pass.
@@ -79,6 +93,8 @@ struct Model {
   std::optional<Precision> recorded_precision;
 
   bool is_transformer() const { return layers > 0; }
+  /// A BERT normalises after each sublayer, so its one norm outside the layers follows the embedding.
+  bool normalises_embedding() const { return token_types > 0; }
   /// Without them the memory is only a lower bound.
   bool has_known_activations() const { return is_transformer() || activation_bytes.has_value(); }
   bool empty() const { return !is_transformer() && tensors.empty(); }

@@ -190,6 +190,12 @@ Verdict check_model(const Job& job) {
   if (!model.tensors.empty()) {
     return broken({"model.tensors"}, "the model has both model.tensors and model.layers; remove one");
   }
+  int in_runs = 0;
+  for (const LayerRun& run : model.runs) in_runs += run.layers;
+  if (!model.runs.empty() && in_runs != model.layers) {
+    return broken({"model.layers"}, "model.layers is {}, but its runs of layers hold {}; use that", model.layers,
+                  in_runs);
+  }
   if (model.head_dim == 0) {
     return broken({"model.heads"}, "model.heads is {}, but it must divide model.hidden ({}); use {}, or give head_dim",
                   model.heads, model.hidden, nearest_divisors(model.hidden, model.heads));

@@ -15,6 +15,7 @@ namespace {
 /// The stated keys alone. Those that mean nothing for this job are checked, then left out.
 Job read_stated(const JobDraft& draft, Notes& notes) {
   Job job;
+  job.model.runs = draft.runs;
   for (const auto& [name, entry] : draft.entries) {
     const JobKey& key = job_key_of(entry.setting);
     if (!entry.setting.value.is_null()) key.field.read(job, entry.setting);

@@ -34,7 +34,6 @@ struct LibraryEfficiency {
   double attention = 1;
   double streaming = 1;
   double row_wise = 1;
-  double older_attention = 1;  ///< A further factor before Hopper, where the framework uses other kernels.
 };
 
 /// The fitted part of a profile. Prices read it from CostConstants, where it can be varied.

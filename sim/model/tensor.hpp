@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -7,10 +8,16 @@ namespace stepcast {
 
 enum class TensorRole { word_embedding, position_embedding, norm, bias, matrix, router, output_layer, other };
 
+/// What the tensor-parallel ranks divide. With `none` and `tokens` each holds the whole tensor, and with `tokens` it
+/// sees only its own ones under sequence parallelism.
+enum class TensorSplit { none, outputs, inputs, tokens };
+
 /// One rank's share of a parameter.
 struct Tensor {
   std::string name;
   std::int64_t elements = 0;
+  std::array<std::int64_t, 2> shape{};  ///< Outputs by inputs: the first dimension, and the product of the others.
+  TensorSplit split = TensorSplit::none;
   TensorRole role = TensorRole::other;
   double weight_decay = 0;
   bool frozen = false;             ///< Keeps its weight, and has no gradient, state or traffic.

@@ -1,26 +1,33 @@
 #include "sim/model/tensors.hpp"
 
-#include <fmt/core.h>
-
-#include <algorithm>
-#include <ranges>
-#include <string>
-
-#include "sim/job/job.hpp"
-#include "sim/model/chunks.hpp"
+#include "sim/base/units.hpp"
 #include "sim/model/listed_work.hpp"
-#include "sim/model/modules.hpp"
+#include "sim/model/transformer.hpp"
 
 namespace stepcast {
 namespace {
 
-std::vector<Tensor> listed_tensors(const Job& job) {
+/// Adds up `figure` over the embedding, every layer and the head.
+template <class Figure>
+auto sum_over_layers(const Job& job, const Figure& figure) {
+  const Transformer model(job);
+  auto sum = figure(model.embedding()) + figure(model.head());
+  for (int index = 0; index < job.model.layers; ++index) sum += figure(model.layer(index));
+  return sum;
+}
+
+}  // namespace
+
+std::vector<Tensor> stage_tensors(const Job& job, int stage) {
+  if (job.model.is_transformer()) return Transformer(job).tensors_on(stage);
   std::vector<Tensor> tensors;
   tensors.reserve(job.model.tensors.size());
   int registration = static_cast<int>(job.model.tensors.size());
   for (const ListedTensor& listed : job.model.tensors) {
+    const std::int64_t rows = listed.shape.empty() ? listed.elements : listed.shape.front();
     tensors.push_back({.name = listed.name,
                        .elements = listed.elements,
+                       .shape = {rows, rows > 0 ? listed.elements / rows : 0},
                        .weight_decay = listed.weight_decay.value_or(job.optimizer.hyper.weight_decay),
                        .frozen = listed.frozen,
                        .registration = --registration});
@@ -28,80 +35,40 @@ std::vector<Tensor> listed_tensors(const Job& job) {
   return tensors;
 }
 
-double listed_flops(const Model& model) {
-  double flops = 0;
-  for (const ListedTensor& tensor : model.tensors) {
-    for (const ListedKernel& kernel : tensor.forward) flops += model_flops_of(kernel);
-    for (const ListedKernel& kernel : tensor.backward) flops += model_flops_of(kernel);
-  }
-  return flops;
+bool shares_output_layer(const Job& job) { return job.model.tied_embeddings && job.parallel.pp == 1; }
+
+std::int64_t padded_vocab(const Job& job) {
+  if (job.model.vocab_multiple <= 1) return job.model.vocab;
+  return round_up(job.model.vocab, std::int64_t{job.model.vocab_multiple} * job.parallel.tp);
 }
 
-std::int64_t total_elements(const std::vector<ModuleTensor>& tensors) {
-  std::int64_t total = 0;
-  for (const ModuleTensor& entry : tensors) total += entry.tensor.elements;
-  return total;
-}
-
-}  // namespace
-
-std::vector<Tensor> stage_tensors(const Job& job, int stage) {
-  if (!job.model.is_transformer()) return listed_tensors(job);
-
-  // Built in forward order, and then turned round.
-  std::vector<Tensor> tensors;
-  const auto append = [&](const std::vector<ModuleTensor>& group, const std::string& prefix, int layer, int chunk) {
-    const int registered = static_cast<int>(tensors.size());
-    for (const ModuleTensor& entry : std::views::reverse(group)) {
-      Tensor& tensor = tensors.emplace_back(entry.tensor);
-      tensor.name.insert(0, prefix);
-      tensor.layer = layer;
-      tensor.chunk = chunk;
-      tensor.registration += registered;
-    }
-  };
-  const std::vector<ModuleTensor> layer = layer_tensors(job);
-  int local_layer = 0;
-  int index = 0;
-  for (const Chunk& chunk : chunks_of(job, stage)) {
-    if (chunk.has_embedding) append(embedding_tensors(job), "", -1, index);
-    for (int i = 0; i < chunk.layers; ++i) {
-      append(layer, fmt::format("layers.{}.", chunk.first_layer + i), local_layer++, index);
-    }
-    if (chunk.has_head) append(head_tensors(job), "", -1, index);
-    ++index;
-  }
-  std::ranges::reverse(tensors);
-  if (job.parallel.defer_embedding_wgrad && !tensors.empty() && tensors.front().role == TensorRole::output_layer) {
-    std::ranges::rotate(tensors, tensors.begin() + 1);
-  }
-  return tensors;
-}
+std::int64_t vocab_per_rank(const Job& job) { return (padded_vocab(job) + job.parallel.tp - 1) / job.parallel.tp; }
 
 std::int64_t parameter_count(const Job& job) {
-  if (!job.model.is_transformer()) {
+  const auto elements_of = [](const auto& holder) {
     std::int64_t total = 0;
-    for (const ListedTensor& tensor : job.model.tensors) total += tensor.elements;
+    for (const auto& tensor : holder.tensors) total += tensor.elements;
     return total;
-  }
+  };
+  if (!job.model.is_transformer()) return elements_of(job.model);
   Job unsplit;
   unsplit.model = job.model;
   unsplit.model.vocab = static_cast<int>(padded_vocab(job));
   unsplit.model.vocab_multiple = 1;
-  return total_elements(embedding_tensors(unsplit)) + job.model.layers * total_elements(layer_tensors(unsplit)) +
-         total_elements(head_tensors(unsplit));
+  return sum_over_layers(unsplit, elements_of);
 }
 
 double model_flops_per_step(const Job& job) {
-  const Model& model = job.model;
-  if (!model.is_transformer()) return listed_flops(model) * static_cast<double>(job.batch.global) / job.batch.micro;
-  const double seq = model.seq;
-  const double hidden = model.hidden;
-  const double projections = 4 * seq * hidden * model.head_dim * (model.heads + model.kv_heads);
-  const double attention = 4 * seq * seq * model.heads * model.head_dim;
-  const double mlp = (model.gated_mlp ? 6 : 4) * seq * hidden * model.ffn * (model.experts > 0 ? model.topk : 1);
-  const double logits = 2 * seq * model.scored_fraction * hidden * static_cast<double>(padded_vocab(job));
-  return 3 * static_cast<double>(job.batch.global) * (model.layers * (projections + attention + mlp) + logits);
+  const auto samples = static_cast<double>(job.batch.global);
+  if (job.model.is_transformer()) {
+    return 3 * samples * job.model.seq * sum_over_layers(job, [](const ModelLayer& of) { return of.flops_per_token; });
+  }
+  double flops = 0;
+  for (const ListedTensor& tensor : job.model.tensors) {
+    for (const ListedKernel& kernel : tensor.forward) flops += model_flops_of(kernel);
+    for (const ListedKernel& kernel : tensor.backward) flops += model_flops_of(kernel);
+  }
+  return flops * samples / job.batch.micro;
 }
 
 }  // namespace stepcast

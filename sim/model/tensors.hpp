@@ -13,6 +13,13 @@ struct Job;
 /// the embeddings. An output layer whose gradient is deferred comes last.
 std::vector<Tensor> stage_tensors(const Job& job, int stage);
 
+/// The output layer and the word embedding are one tensor on one rank.
+bool shares_output_layer(const Job& job);
+/// The vocabulary, rounded up to `vocab_multiple` times `tp` where that multiple is above 1.
+std::int64_t padded_vocab(const Job& job);
+/// The rows of the embedding and of the output layer on one rank.
+std::int64_t vocab_per_rank(const Job& job);
+
 /// The whole model's parameters, with the vocabulary's padding. A tied tensor counts once. Needs no cluster.
 std::int64_t parameter_count(const Job& job);
 

@@ -58,5 +58,7 @@ struct Workload {
 };
 
 std::shared_ptr<const Workload> build_workload(const Job& job);
+/// The part of that which fills the one stage of a `tensors` list.
+void schedule_listed_tensors(const Job& job, Workload& workload);
 
 }  // namespace stepcast

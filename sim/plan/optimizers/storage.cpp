@@ -4,7 +4,7 @@
 
 #include "sim/base/units.hpp"
 #include "sim/job/model_kernels.hpp"
-#include "sim/model/modules.hpp"
+#include "sim/model/tensors.hpp"
 #include "sim/plan/ranges.hpp"
 
 namespace stepcast {

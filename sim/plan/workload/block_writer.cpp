@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <ranges>
+#include <span>
 
 namespace stepcast {
 namespace {
@@ -16,26 +17,10 @@ std::optional<DType> gradient_buffer_type(const Job& job) {
 
 }  // namespace
 
-BlockWriter::BlockWriter(const Job& job, Groups& groups, std::span<const MarkedTensor> tensors, bool first_micro_batch)
-    : job_(job),
-      groups_(groups),
-      tensors_(tensors),
-      sizes_(job),
-      kernels_(model_kernels_of(job.training.software)),
-      first_micro_batch_(first_micro_batch) {}
-
 void BlockWriter::kernel(std::string_view name, const Work& work) {
   Kernel launch{.work = work};
   if (auto* gemm = std::get_if<Gemm>(&launch.work)) gemm->tf32 = job_.training.tf32;
-  append({.body = launch, .name = name, .purpose = purpose_});
-}
-
-void BlockWriter::elementwise(std::string_view name, std::int64_t bytes, int launches) {
-  if (bytes > 0) kernel(name, MemoryPass{.bytes = bytes, .launches = launches});
-}
-
-void BlockWriter::row_wise(std::string_view name, std::int64_t bytes, int launches) {
-  if (bytes > 0) kernel(name, MemoryPass{.bytes = bytes, .launches = launches, .pattern = AccessPattern::row_wise});
+  append({.body = launch, .name = name, .purpose = purpose});
 }
 
 bool BlockWriter::gemms_accumulate() const {
@@ -45,12 +30,12 @@ bool BlockWriter::gemms_accumulate() const {
 void BlockWriter::weight_gradient(std::string_view name, Gemm gemm) {
   if (gemms_accumulate()) {
     gemm.output = gradient_buffer_type(job_).value_or(sizes_.type);
-    gemm.accumulates = !first_micro_batch_;
+    gemm.accumulates = !first_micro_batch;
   }
   kernel(name, gemm);
 }
 
-void BlockWriter::collective(const Traffic& traffic, StreamId stream) {
+void BlockWriter::collective(const GroupTraffic& traffic, StreamId stream) {
   append({.body = Collective{.op = traffic.op,
                              .communicator = groups_.communicator(traffic.group),
                              .type = traffic.type,
@@ -61,11 +46,11 @@ void BlockWriter::collective(const Traffic& traffic, StreamId stream) {
           .stream = stream});
 }
 
-void BlockWriter::communicate(const Traffic& traffic) {
+void BlockWriter::communicate(const GroupTraffic& traffic) {
   if (groups_.shape(traffic.group).size > 1) collective(traffic, main_stream);
 }
 
-void BlockWriter::start(const Traffic& traffic) {
+void BlockWriter::start(const GroupTraffic& traffic) {
   if (groups_.shape(traffic.group).size == 1) return;
   collective(traffic, fork(traffic.group));
   finish(traffic.group);
@@ -91,33 +76,34 @@ void BlockWriter::join(Group group) {
 }
 
 void BlockWriter::host(HostTask task) {
-  append({.body = HostWork{.task = task}, .name = "framework", .purpose = purpose_});
+  append({.body = HostWork{.task = task}, .name = "framework", .purpose = purpose});
 }
 
 void BlockWriter::wait_for_device(std::string_view name) {
-  if (!job_.training.cuda_graphs) append({.body = HostWait{}, .name = name, .purpose = purpose_});
+  if (!job_.training.cuda_graphs) append({.body = HostWait{}, .name = name, .purpose = purpose});
 }
 
 void BlockWriter::use(Module module) {
-  for (const MarkedTensor& tensor : std::views::reverse(tensors_)) {
-    if (tensor.module == module) append({.body = WeightUse{tensor.index}, .name = "use", .purpose = purpose_});
+  for (int place = module.begin; place < module.end; ++place) {
+    append({.body = WeightUse{tensors_[place].index}, .name = "use", .purpose = purpose});
   }
 }
 
 void BlockWriter::gradients_ready(Module module) {
   const std::optional<DType> buffer = gradient_buffer_type(job_);
   // FSDP reduces each micro-batch's gradients, and adds up the shards.
-  const bool adds = buffer || (!first_micro_batch_ && job_.optimizer.kind != OptimizerKind::fsdp);
+  const bool adds = buffer || (!first_micro_batch && job_.optimizer.kind != OptimizerKind::fsdp);
+  const auto tensors = std::span(tensors_).subspan(module.begin, module.end - module.begin);
   std::int64_t elements = 0;
   int launches = 0;
-  for (const MarkedTensor& tensor : tensors_) {
-    if (tensor.module != module || !adds || (tensor.from_gemm && gemms_accumulate())) continue;
+  for (const MarkedTensor& tensor : tensors) {
+    if (!adds || (tensor.from_gemm && gemms_accumulate())) continue;
     elements += tensor.elements;
     ++launches;
   }
   elementwise("accumulate gradients", elements * (sizes_.width + 2 * bytes_of(buffer.value_or(sizes_.type))), launches);
-  for (const MarkedTensor& tensor : tensors_) {
-    if (tensor.module == module) append({.body = GradientReady{tensor.index}, .name = "ready", .purpose = purpose_});
+  for (const MarkedTensor& tensor : std::views::reverse(tensors)) {
+    append({.body = GradientReady{tensor.index}, .name = "ready", .purpose = purpose});
   }
 }
 

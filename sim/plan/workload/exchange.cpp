@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "sim/plan/workload/blocks.hpp"
+#include "sim/plan/workload/block_writer.hpp"
 
 namespace stepcast {
 namespace {
@@ -60,7 +60,7 @@ void write_gathers(BlockWriter& out, const Exchange& exchange) {
 }  // namespace
 
 void write_exchange(BlockWriter& out, const Exchange& exchange) {
-  out.set_purpose(Purpose::pipeline);
+  out.purpose = Purpose::pipeline;
   out.host(HostTask::micro_batch);
   if (out.job().parallel.p2p_overlap) {
     const Group group = group_of(out.job(), exchange);

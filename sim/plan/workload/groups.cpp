@@ -1,7 +1,5 @@
 #include "sim/plan/workload/groups.hpp"
 
-#include "sim/job/job.hpp"
-
 namespace stepcast {
 namespace {
 

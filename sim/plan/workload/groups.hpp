@@ -3,21 +3,10 @@
 #include <array>
 #include <optional>
 
+#include "sim/model/part.hpp"
 #include "sim/plan/workload.hpp"
 
 namespace stepcast {
-
-/// The sets of ranks that talk to each other in the forward and backward pass.
-enum class Group {
-  tensor,
-  tensor_overlap,  ///< The tensor group again, for the transfers that are pipelined with GEMMs.
-  context,
-  expert,
-  tensor_and_expert,  ///< Evenly spaced only without context parallelism.
-  data,
-  pipeline,
-  pipeline_gradients,  ///< Overlapped sends give each direction its own communicator.
-};
 
 /// The stream on which a group's traffic runs beside the main stream's work.
 struct SideStream {

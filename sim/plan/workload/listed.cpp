@@ -5,7 +5,8 @@
 #include "sim/job/job.hpp"
 #include "sim/job/listed_model.hpp"
 #include "sim/model/listed_work.hpp"
-#include "sim/plan/workload/stages.hpp"
+#include "sim/model/tensors.hpp"
+#include "sim/plan/workload.hpp"
 
 namespace stepcast {
 namespace {
@@ -69,6 +70,7 @@ void schedule_listed_tensors(const Job& job, Workload& workload) {
   }
   workload.counts_activations = job.model.has_known_activations();
   Stage& stage = workload.stages.front();
+  stage.tensors = stage_tensors(job, 0);
   stage.activation_bytes = job.model.activation_bytes.value_or(0) + job.model.workspace_bytes;
   for (int micro_batch = 0; micro_batch < job.micro_batches(); ++micro_batch) {
     for (const bool backward : {false, true}) {

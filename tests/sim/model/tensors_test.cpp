@@ -3,12 +3,12 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <vector>
 
-#include "sim/model/activations.hpp"
-#include "sim/model/chunks.hpp"
-#include "sim/model/modules.hpp"
+#include "sim/model/parts/parts.hpp"
+#include "sim/model/transformer.hpp"
 #include "tests/support/jobs.hpp"
 
 namespace stepcast {
@@ -25,6 +25,8 @@ batch: {micro: 1, global: 256}
 optimizer: {weight_decay: 0.1}
 )");
 }
+
+std::int64_t layer_activation_bytes(const Job& job) { return Transformer(job).layer(0).activations.kept_bytes; }
 
 template <typename Predicate>
 std::int64_t elements_where(const std::vector<Tensor>& tensors, Predicate predicate) {
@@ -54,6 +56,16 @@ TEST_CASE("a 1.3B GPT splits over two tensor ranks and two stages") {
   CHECK(4 * elements_where(first, [](const Tensor& tensor) { return tensor.tied_across_stages; }) == 206'569'472);
   CHECK(parameter_count(job) == 24 * 50'358'272LL + (50432 + 2048 + 2) * 2048LL);
   CHECK(model_flops_per_step(job) == 4'758'136'569'200'640.0);
+}
+
+TEST_CASE("a tensor has the shape of this rank's share") {
+  using Shape = std::array<std::int64_t, 2>;
+  const std::vector<Tensor> tensors = stage_tensors(gpt_1_3b(), 0);
+  CHECK(named(tensors, "layers.0.fc1.weight").shape == Shape{4096, 2048});
+  CHECK(named(tensors, "layers.0.fc2.weight").shape == Shape{2048, 4096});
+  CHECK(named(tensors, "layers.0.fc2.weight").split == TensorSplit::inputs);
+  CHECK(named(tensors, "layers.0.fc2.bias").shape == Shape{2048, 1});
+  CHECK(stage_tensors(job_from("model: {tensors: [{name: a, shape: [8, 3, 5]}]}"), 0)[0].shape == Shape{8, 15});
 }
 
 TEST_CASE("the norm weights count every parameter once") {
@@ -134,13 +146,32 @@ TEST_CASE("a stage holds one pass more than its warm-up, or only the inputs unde
   const auto schedule = pipeline_schedule({.stages = 2, .micro_batches = 32}, 0);
   constexpr std::int64_t input = 2048LL * 2048;
   constexpr std::int64_t embedding_mask = input / 2;
-  CHECK(peak_activation_bytes(job, 0, schedule) == 2 * (12 * 71'303'168LL + embedding_mask));
+  CHECK(Transformer(job).peak_activation_bytes(0, schedule) == 2 * (12 * 71'303'168LL + embedding_mask));
   job.training.recompute = Recompute::full;
-  CHECK(peak_activation_bytes(job, 0, schedule) == 2 * (12 * input + embedding_mask) + 71'303'168);
+  CHECK(Transformer(job).peak_activation_bytes(0, schedule) == 2 * (12 * input + embedding_mask) + 71'303'168);
   job.training.recompute_layers = 4;
-  CHECK(peak_activation_bytes(job, 0, schedule) == 2 * (3 * input + embedding_mask) + 4 * 71'303'168LL);
+  CHECK(Transformer(job).peak_activation_bytes(0, schedule) == 2 * (3 * input + embedding_mask) + 4 * 71'303'168LL);
   job.training.recompute_method = RecomputeMethod::block;
-  CHECK(peak_activation_bytes(job, 0, schedule) == 2 * (4 * input + embedding_mask) + 17 * 71'303'168LL);
+  CHECK(Transformer(job).peak_activation_bytes(0, schedule) == 2 * (4 * input + embedding_mask) + 17 * 71'303'168LL);
+}
+
+TEST_CASE("recomputation holds the largest group of layers, and a stage without layers recomputes nothing") {
+  Job job = gpt_1_3b();
+  const auto schedule = pipeline_schedule({.stages = 2, .micro_batches = 1}, 0);
+  constexpr std::int64_t input = 2048LL * 2048;
+  job.training.recompute = Recompute::full;
+  job.training.recompute_layers = 4;
+  const std::vector<PartMaker> whole = runs_of(job.model).front().parts;
+  const std::vector<PartMaker> norm{norms_part(1, 1)};
+  job.model.runs = {{3, norm}, {4, whole}, {17, norm}};
+  CHECK(Transformer(job).peak_activation_bytes(0, schedule) == 3 * input + input / 2 + 3 * 71'303'168LL + input);
+
+  job = gpt_1_3b();
+  job.model.layers = 2;
+  job.parallel.pp = 4;
+  job.training.recompute = Recompute::selective;
+  job.training.flash_attention = false;
+  CHECK(Transformer(job).peak_activation_bytes(0, schedule) == input / 2);
 }
 
 }  // namespace

@@ -12,7 +12,11 @@
 #include <tuple>
 
 #include "sim/job/validity.hpp"
+#include "sim/model/parts/parts.hpp"
 #include "sim/model/tensors.hpp"
+#include "sim/model/transformer.hpp"
+#include "sim/plan/check.hpp"
+#include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"
 
 namespace stepcast {
@@ -262,6 +266,41 @@ TEST_CASE("every tensor is used and is ready once, in order, and side streams ar
     const auto workload = build_workload(job);
     for (int stage = 0; stage < job.parallel.pp; ++stage) check_stage(*workload, stage);
   }
+}
+
+/// Short runs of the keys' own layer, of a wider dense MLP alone, and of a norm alone.
+void mix_layers(Model& model, std::mt19937& random) {
+  const std::vector<std::vector<PartMaker>> kinds{
+      runs_of(model).front().parts, {branch_part(), mlp_part(2 * model.ffn), residual_part()}, {norms_part(1, 1)}};
+  for (int left = model.layers; left > 0; left -= model.runs.back().layers) {
+    const int layers = std::min(left, 1 + static_cast<int>(random() % 3));
+    model.runs.push_back({layers, kinds[random() % kinds.size()]});
+  }
+}
+
+TEST_CASE("the same holds where the layers differ, and their plans pass the check") {
+  std::mt19937 random(5);
+  for (int checked = 0; checked < 100;) {
+    Job job = random_job(random);
+    mix_layers(job.model, random);
+    if (!is_valid(job)) continue;
+    ++checked;
+    CAPTURE(checked);
+    const auto workload = build_workload(job);
+    for (int stage = 0; stage < job.parallel.pp; ++stage) check_stage(*workload, stage);
+    CHECK_NOTHROW(check_plan(make_plan(job, 8, workload), default_queue_count));
+  }
+}
+
+TEST_CASE("layers that alternate share their blocks, and their GEMMs add up to the model's FLOPs") {
+  Job job = small_gpt({.tp = 2});
+  job.training.flash_attention = false;
+  const std::size_t uniform_blocks = build_workload(job)->blocks.size();
+  const LayerRun mixer{1, {attention_part()}};
+  const LayerRun mlp{1, {mlp_part(96)}};
+  job.model.runs = {mixer, mlp, mixer, mlp};
+  CHECK(build_workload(job)->blocks.size() == uniform_blocks + 2);
+  CHECK(gemm_flops(job) == model_flops_per_step(job));
 }
 
 }  // namespace

@@ -1,0 +1,82 @@
+#include "sim/model/part.hpp"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include "sim/base/errors.hpp"
+
+namespace stepcast {
+
+Sizes::Sizes(const Job& job)
+    : type(job.training.model_type()),
+      gemm_type(job.training.precision == Precision::fp8 ? DType::fp8 : type),
+      residual_type(job.training.fp32_residual_connection ? DType::fp32 : type),
+      width(bytes_of(type)),
+      hidden(job.model.hidden),
+      sequence(job.model.seq / job.parallel.cp),
+      tokens(job.batch.micro * sequence),
+      own_tokens(job.parallel.sequence_parallel ? tokens / job.parallel.tp : tokens),
+      dropout(job.training.software != Software::native &&
+              job.training.dropout.value_or(model_kernels_of(job.training.software).dropout &&
+                                            job.model.positions == Positions::learned)) {}
+
+Tensor& TensorList::add(std::string name, std::array<std::int64_t, 2> shape, TensorSplit split, TensorRole role) {
+  const int tp = job_.parallel.tp;
+  const bool replicated = split == TensorSplit::none || split == TensorSplit::tokens;
+  if (!replicated) {
+    std::int64_t& size = shape[split == TensorSplit::outputs ? 0 : 1];
+    if (size % tp != 0) {
+      throw InputError(fmt::format("parallel.tp is {}, but it must divide the width of {} ({})", tp, name, size));
+    }
+    size /= tp;
+  }
+  const bool decays = role != TensorRole::norm && role != TensorRole::bias && role != TensorRole::other;
+  tensors_.push_back({.name = std::move(name),
+                      .elements = shape[0] * shape[1],
+                      .shape = shape,
+                      .split = split,
+                      .role = role,
+                      .weight_decay = decays ? job_.optimizer.hyper.weight_decay : 0,
+                      .sequence_parallel = split == TensorSplit::tokens && job_.parallel.sequence_parallel,
+                      .norm_weight = replicated ? 1.0 / tp : 1});
+  return tensors_.back();
+}
+
+void TensorList::add_norm(const std::string& name, std::int64_t width) {
+  add(name + ".weight", {width, 1}, TensorSplit::tokens, TensorRole::norm);
+  if (job_.model.norm == Norm::layernorm) add(name + ".bias", {width, 1}, TensorSplit::tokens, TensorRole::norm);
+}
+
+Module TensorList::end_module() {
+  const int end = static_cast<int>(tensors_.size());
+  return {std::exchange(module_begin_, end), end};
+}
+
+std::vector<Tensor> TensorList::take() && {
+  int ahead = 0;
+  int behind = 0;
+  for (const Tensor& tensor : tensors_) behind += tensor.registration < 0 ? 1 : 0;
+  for (Tensor& tensor : tensors_) tensor.registration = tensor.registration < 0 ? ahead++ : behind++;
+  return std::move(tensors_);
+}
+
+void PassWriter::elementwise(std::string_view name, std::int64_t bytes, int launches) {
+  if (bytes > 0) kernel(name, MemoryPass{.bytes = bytes, .launches = launches});
+}
+
+void PassWriter::row_wise(std::string_view name, std::int64_t bytes, int launches) {
+  if (bytes > 0) kernel(name, MemoryPass{.bytes = bytes, .launches = launches, .pattern = AccessPattern::row_wise});
+}
+
+void LayerPart::write_norm(PassWriter& out) const {
+  out.row_wise("norm", sizes_.residual_bytes() + sizes_.own_bytes());
+}
+
+/// Unfused, the input's gradient and the weights' each read the input and the output's gradient.
+void LayerPart::write_norm_gradient(PassWriter& out) const {
+  const int readings = kernels_.fused_norm_gradient ? 1 : 2;
+  out.row_wise("norm gradient", (readings + 1) * sizes_.residual_bytes() + readings * sizes_.own_bytes(), 2);
+}
+
+}  // namespace stepcast

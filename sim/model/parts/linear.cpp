@@ -1,0 +1,186 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "sim/model/parts/parts.hpp"
+#include "sim/model/tensors.hpp"
+
+namespace stepcast {
+namespace {
+
+/// Transformer Engine cuts a GEMM into this many pieces to overlap its reduce-scatter; the last piece's is exposed.
+constexpr std::int64_t overlap_pieces = 4;
+
+/// Runs the traffic beside the kernels if `overlaps`, and otherwise ahead of them.
+template <typename WriteKernels>
+void beside(PassWriter& out, bool overlaps, const GroupTraffic& traffic, const WriteKernels& write_kernels) {
+  if (overlaps) {
+    out.start(traffic);
+  } else {
+    out.communicate(traffic);
+  }
+  write_kernels();
+  if (overlaps) out.join(traffic.group);
+}
+
+class LinearPart : public LayerPart {
+ public:
+  LinearPart(TensorList& tensors, const Linear& linear) : LayerPart(tensors), linear_(linear) {
+    for (int copy = 0; copy < copies_ && !shared_; ++copy) add_tensors(tensors, copy);
+    module_ = tensors.end_module();
+    // A layer's marks give the word embedding the place after its own tensors.
+    if (shared_) ++module_.end;
+  }
+
+  void forward(PassWriter& out) const override {
+    out.use(module_);
+    cast_weight(out);
+    cast_input(out);
+    const auto product = [&] { write_gemms(out, linear_.gemms[0], outputs_, inputs_); };
+    if (split_ == TensorSplit::outputs && sequence_parallel_) {
+      beside(out, overlapped_, gather(), product);
+    } else if (split_ == TensorSplit::inputs && overlapped_) {
+      GroupTraffic piece = reduction();
+      const std::int64_t last = sizes_.own_elements() / overlap_pieces * job_.parallel.tp;
+      piece.elements -= last;
+      beside(out, true, piece, product);
+      piece.elements = last;
+      out.communicate(piece);
+    } else {
+      product();
+      if (split_ == TensorSplit::inputs) out.communicate(reduction());
+    }
+  }
+
+  void backward(PassWriter& out) const override {
+    out.use(module_);
+    cast_output_gradient(out);
+    const bool async = overlapped_ || kernels_.async_tensor_parallel;
+    const auto input_gradient = [&] { write_gemms(out, linear_.gemms[1], inputs_, outputs_); };
+    // A layer that is split by outputs kept only its own tokens of the input, and gathers them again.
+    const bool regathers = split_ == TensorSplit::outputs && !defers_;
+    if (sequence_parallel_ && (regathers || split_ == TensorSplit::inputs)) {
+      beside(out, regathers ? async : overlapped_, gather(), input_gradient);
+    } else {
+      input_gradient();
+    }
+    if (split_ != TensorSplit::outputs) {
+      write_weight_gradient(out);
+    } else if (defers_) {
+      out.communicate(reduction());
+    } else {
+      beside(out, async, reduction(), [&] { write_weight_gradient(out); });
+    }
+    if (linear_.bias && !kernels_.fused_bias_gradient) {
+      out.row_wise("bias gradient", output_gradient_elements() * sizes_.width);
+    }
+    if (!defers_ && !shared_) out.gradients_ready(module_);
+  }
+
+  /// The inputs are gathered into two buffers in turn, each while the other is in use.
+  void deferred(PassWriter& out) const override {
+    if (sequence_parallel_) {
+      beside(out, true, gather(), [&] { write_weight_gradient(out); });
+    } else {
+      write_weight_gradient(out);
+    }
+    out.gradients_ready(module_);
+  }
+
+  double flops_per_token() const override { return 2 * static_cast<double>(linear_.inputs * linear_.outputs); }
+
+ private:
+  void add_tensors(TensorList& tensors, int copy) const {
+    const bool expert = linear_.experts > 0;
+    const std::string name = expert ? fmt::format("experts.{}.{}", copy, linear_.name) : std::string(linear_.name);
+    const auto add = [&](const char* suffix, std::int64_t inputs, TensorSplit split, TensorRole role) -> Tensor& {
+      Tensor& tensor = tensors.add(name + suffix, {linear_.outputs, inputs}, split, role);
+      tensor.expert = expert;
+      if (linear_.registers_first) tensor.registration = -1;
+      return tensor;
+    };
+    Tensor& weight = add(".weight", linear_.inputs, linear_.split, linear_.role);
+    weight.fp8 = input_type_ == DType::fp8 && job_.training.fp8_params;
+    weight.tied_across_stages = is_output_ && job_.model.tied_embeddings;
+    if (weight.tied_across_stages) weight.norm_weight = 0.5;
+    if (!linear_.bias) return;
+    add(".bias", 1, linear_.split == TensorSplit::inputs ? TensorSplit::tokens : linear_.split, TensorRole::bias);
+  }
+
+  GroupTraffic gather() const {
+    return {"gather tokens", group_, CollectiveOp::all_gather, input_type_, sizes_.tokens * sizes_.hidden};
+  }
+
+  GroupTraffic reduction() const {
+    const CollectiveOp op = sequence_parallel_ ? CollectiveOp::reduce_scatter : CollectiveOp::all_reduce;
+    return {"sum partial results", group_, op, sizes_.type, sizes_.tokens * sizes_.hidden};
+  }
+
+  Gemm shaped(std::int64_t m, std::int64_t n, std::int64_t k) const {
+    return {.m = m, .n = n, .k = k, .batch = copies_ / launches_, .input = input_type_, .output = sizes_.type};
+  }
+
+  void write_gemms(PassWriter& out, std::string_view name, std::int64_t n, std::int64_t k) const {
+    for (int i = 0; i < launches_; ++i) out.kernel(name, shaped(linear_.tokens, n, k));
+  }
+
+  void write_weight_gradient(PassWriter& out) const {
+    for (int i = 0; i < launches_; ++i)
+      out.weight_gradient(linear_.gemms[2], shaped(outputs_, inputs_, linear_.tokens));
+  }
+
+  std::int64_t output_gradient_elements() const {
+    return split_ == TensorSplit::inputs ? sizes_.own_elements() : copies_ * linear_.tokens * outputs_;
+  }
+
+  // An FP8 GEMM takes its operands in one layout only, so every cast writes a transposed copy too.
+
+  void cast(PassWriter& out, std::string_view name, std::int64_t bytes, int kernels_per_gemm = 1) const {
+    if (input_type_ == DType::fp8) out.elementwise(name, bytes, kernels_per_gemm * launches_);
+  }
+
+  /// The copies last for the whole step.
+  void cast_weight(PassWriter& out) const {
+    if (!out.first_micro_batch || out.purpose == Purpose::recompute) return;
+    cast(out, "cast weight", copies_ * inputs_ * outputs_ * (job_.training.fp8_params ? 2 : sizes_.width + 2));
+  }
+
+  /// The norm ahead of a layer that is split by outputs writes FP8 itself, which leaves the transpose.
+  void cast_input(PassWriter& out) const {
+    const bool is_cast = split_ == TensorSplit::outputs || linear_.input_is_cast;
+    cast(out, "cast input", copies_ * linear_.tokens * inputs_ * (is_cast ? 2 : sizes_.width + 2));
+  }
+
+  /// A gradient that is to be gathered is cast before that and transposed after.
+  void cast_output_gradient(PassWriter& out) const {
+    if (linear_.gradient_is_cast) return;
+    if (split_ == TensorSplit::inputs && sequence_parallel_) {
+      cast(out, "cast gradient", sizes_.own_elements() * (sizes_.width + 1) + 2 * linear_.tokens * outputs_, 2);
+    } else {
+      cast(out, "cast gradient", output_gradient_elements() * (sizes_.width + 2));
+    }
+  }
+
+  Linear linear_;
+  std::int64_t inputs_ = linear_.inputs / (linear_.split == TensorSplit::inputs ? job_.parallel.tp : 1);
+  std::int64_t outputs_ = linear_.outputs / (linear_.split == TensorSplit::outputs ? job_.parallel.tp : 1);
+  TensorSplit split_ = linear_.experts > 0 ? TensorSplit::none : linear_.split;  ///< As the traffic has it.
+  int copies_ = std::max(1, linear_.experts);
+  int launches_ = job_.parallel.grouped_gemm ? 1 : copies_;
+  DType input_type_ = linear_.is_main ? sizes_.gemm_type : sizes_.type;
+  bool is_output_ = linear_.role == TensorRole::output_layer;
+  bool shared_ = is_output_ && shares_output_layer(job_);
+  bool defers_ = is_output_ && job_.parallel.defer_embedding_wgrad;
+  bool sequence_parallel_ = job_.parallel.sequence_parallel;
+  bool overlapped_ = linear_.is_main && sequence_parallel_ && job_.parallel.tp_overlap;
+  Group group_ = overlapped_ ? Group::tensor_overlap : Group::tensor;
+  Module module_;
+};
+
+}  // namespace
+
+PartPointer make_linear(TensorList& tensors, const Linear& linear) {
+  return std::make_shared<LinearPart>(tensors, linear);
+}
+
+}  // namespace stepcast

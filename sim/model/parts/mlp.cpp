@@ -1,0 +1,76 @@
+#include "sim/model/parts/parts.hpp"
+
+namespace stepcast {
+namespace {
+
+class MlpPart : public LayerPart {
+ public:
+  MlpPart(TensorList& tensors, std::int64_t width, bool routed)
+      : LayerPart(tensors),
+        experts_(routed ? job_.model.experts / job_.parallel.ep : 0),
+        rows_(routed ? sizes_.tokens * job_.model.topk : sizes_.tokens),
+        inner_elements_(rows_ * (width / job_.parallel.tp)) {
+    const std::int64_t tokens = routed ? (rows_ + experts_ - 1) / experts_ : rows_;
+    fc1_ = make_linear(tensors, {.name = "fc1",
+                                 .gemms = {"fc1", "fc1 input gradient", "fc1 weight gradient"},
+                                 .split = TensorSplit::outputs,
+                                 .tokens = tokens,
+                                 .inputs = sizes_.hidden,
+                                 .outputs = gated_ ? 2 * width : width,
+                                 .bias = job_.model.bias,
+                                 .experts = experts_,
+                                 .gradient_is_cast = kernels_.fused_layer});
+    fc2_ = make_linear(tensors, {.name = "fc2",
+                                 .gemms = {"fc2", "fc2 input gradient", "fc2 weight gradient"},
+                                 .split = TensorSplit::inputs,
+                                 .tokens = tokens,
+                                 .inputs = width,
+                                 .outputs = sizes_.hidden,
+                                 .bias = job_.model.bias,
+                                 .experts = experts_,
+                                 .input_is_cast = kernels_.fused_layer});
+  }
+
+  void forward(PassWriter& out) const override {
+    fc1_->forward(out);
+    write_activation(out, "activation", !gated_ ? 2 : unfused_gate_ ? 5 : 3, unfused_gate_ ? 2 : 1);
+    fc2_->forward(out);
+  }
+
+  void backward(PassWriter& out) const override {
+    fc2_->backward(out);
+    write_activation(out, "activation gradient", !gated_ ? 3 : unfused_gate_ ? 13 : 5, unfused_gate_ ? 4 : 1);
+    fc1_->backward(out);
+  }
+
+  /// The inputs of both GEMMs, and those of the activation and of an unfused gate's product.
+  Activations activations() const override {
+    const std::int64_t input = experts_ > 0 ? rows_ * sizes_.hidden : sizes_.own_elements();
+    const int arrays = !gated_ ? 1 : unfused_gate_ ? 3 : 2;
+    return {(input + inner_elements_) * bytes_of(sizes_.gemm_type) + arrays * inner_elements_ * sizes_.width};
+  }
+
+  double flops_per_token() const override { return fc1_->flops_per_token() + fc2_->flops_per_token(); }
+
+ private:
+  /// The kernels read and write so many `arrays` of the inner width.
+  void write_activation(PassWriter& out, std::string_view name, int arrays, int launches) const {
+    if (experts_ > 0 && !job_.parallel.grouped_gemm) launches *= experts_;
+    out.elementwise(name, arrays * inner_elements_ * sizes_.width, launches);
+  }
+
+  int experts_;
+  std::int64_t rows_;  ///< Over all local experts, with balanced routing.
+  std::int64_t inner_elements_;
+  bool gated_ = job_.model.gated_mlp;
+  /// It takes an activation and a product, and backward two products, the activation's gradient and a concatenation.
+  bool unfused_gate_ = gated_ && !kernels_.fused_activation;
+  PartPointer fc1_;
+  PartPointer fc2_;
+};
+
+}  // namespace
+
+PartMaker mlp_part(int width, bool routed) { return part_maker<MlpPart>(width, routed); }
+
+}  // namespace stepcast

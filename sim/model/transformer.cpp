@@ -1,0 +1,142 @@
+#include "sim/model/transformer.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+
+#include "sim/model/parts/parts.hpp"
+
+namespace stepcast {
+
+std::vector<LayerRun> runs_of(const Model& model) {
+  if (!model.runs.empty()) return model.runs;
+  const int norms = model.norms_per_layer;
+  const PartMaker mlp = model.experts > 0 ? experts_part(model.ffn) : mlp_part(model.ffn);
+  return {
+      {model.layers,
+       {branch_part(), norms_part(1, std::min(norms, 1)), attention_part(), residual_part(), branch_part(),
+        norms_part(2, std::min(norms, 2)), mlp, norms_part(3, norms, model.extra_layer_parameters), residual_part()}}};
+}
+
+ModelLayer::ModelLayer(const Job& job, const std::vector<PartMaker>& makers) {
+  TensorList list(job);
+  for (const PartMaker& make : makers) {
+    const LayerPart& part = *parts.emplace_back((*make)(list));
+    const Activations own = part.activations();
+    activations.kept_bytes += own.kept_bytes;
+    activations.recomputed_bytes = std::max(activations.recomputed_bytes, own.recomputed_bytes);
+    activations.deferred_bytes += own.deferred_bytes;
+    flops_per_token += part.flops_per_token();
+  }
+  tensors = std::move(list).take();
+}
+
+std::vector<Chunk> chunks_of(const Job& job, int stage) {
+  const int layers = job.model.layers;
+  const int slices = job.parallel.pp * job.parallel.vpp;
+  const int places_at_each_end = layers % slices == 0 ? 0 : 1;
+  const int places_per_slice = (layers + 2 * places_at_each_end) / slices;
+  const auto first_layer_of = [&](int slice) {
+    return std::clamp(slice * places_per_slice - places_at_each_end, 0, layers);
+  };
+  const Training& training = job.training;
+  const bool uniform = training.recompute_method == RecomputeMethod::uniform;
+  const int most_recomputed = training.recompute != Recompute::full ? 0 : uniform ? layers : training.recompute_layers;
+
+  std::vector<Chunk> chunks;
+  for (int slice = stage; slice < slices; slice += job.parallel.pp) {
+    const int count = first_layer_of(slice + 1) - first_layer_of(slice);
+    chunks.push_back({.first_layer = first_layer_of(slice),
+                      .layers = count,
+                      .has_embedding = slice == 0,
+                      .has_head = slice == slices - 1,
+                      .recomputed = std::min(count, most_recomputed),
+                      .together = uniform ? std::max(1, training.recompute_layers) : 1});
+  }
+  return chunks;
+}
+
+Transformer::Transformer(const Job& job) : job_(job), embedding_(job, {embedding_part()}), head_(job, {head_part()}) {
+  std::map<std::vector<PartMaker>, std::shared_ptr<const ModelLayer>> made;
+  for (const LayerRun& run : runs_of(job.model)) {
+    std::shared_ptr<const ModelLayer>& alike = made[run.parts];
+    if (!alike) alike = std::make_shared<ModelLayer>(job, run.parts);
+    layers_.insert(layers_.end(), run.layers, alike);
+  }
+}
+
+std::vector<Tensor> Transformer::tensors_on(int stage) const {
+  // Built in forward order, and then turned round.
+  std::vector<Tensor> tensors;
+  int chunk_index = 0;
+  const auto append = [&](const ModelLayer& from, const std::string& prefix, int layer_index) {
+    const int registered = static_cast<int>(tensors.size());
+    for (const Tensor& original : from.tensors) {
+      Tensor& tensor = tensors.emplace_back(original);
+      tensor.name.insert(0, prefix);
+      tensor.layer = layer_index;
+      tensor.chunk = chunk_index;
+      tensor.registration += registered;
+    }
+  };
+  int local_layer = 0;
+  for (const Chunk& chunk : chunks_of(job_, stage)) {
+    if (chunk.has_embedding) append(embedding_, "", -1);
+    for (int index = chunk.first_layer; index < chunk.first_layer + chunk.layers; ++index) {
+      append(layer(index), fmt::format("layers.{}.", index), local_layer++);
+    }
+    if (chunk.has_head) append(head_, "", -1);
+    ++chunk_index;
+  }
+  std::ranges::reverse(tensors);
+  if (job_.parallel.defer_embedding_wgrad && stage + 1 == job_.parallel.pp) {
+    std::ranges::rotate(tensors, tensors.begin() + 1);
+  }
+  return tensors;
+}
+
+Activations Transformer::activations_of(const Chunk& chunk) const {
+  Activations sum = chunk.has_head ? head_.activations : Activations{};
+  if (chunk.has_embedding) sum.kept_bytes += embedding_.activations.kept_bytes;
+  const std::int64_t input_bytes = Sizes(job_).residual_bytes();
+  std::int64_t since_checkpoint = 0;
+  for (int index = 0; index < chunk.layers; ++index) {
+    const Activations& own = layer(chunk.first_layer + index).activations;
+    if (index >= chunk.recomputed) {
+      sum.kept_bytes += own.kept_bytes;
+    } else if (index % chunk.together == 0) {
+      sum.kept_bytes += input_bytes;
+      since_checkpoint = own.kept_bytes;
+    } else {
+      since_checkpoint += own.kept_bytes;
+    }
+    sum.recomputed_bytes = std::max({sum.recomputed_bytes, since_checkpoint, own.recomputed_bytes});
+  }
+  return sum;
+}
+
+std::int64_t Transformer::peak_activation_bytes(int stage, std::span<const ScheduleStep> schedule) const {
+  const std::vector<Chunk> chunks = chunks_of(job_, stage);
+  std::vector<Activations> of_chunks(chunks.size());
+  std::ranges::transform(chunks, of_chunks.begin(), [&](const Chunk& chunk) { return activations_of(chunk); });
+
+  std::int64_t held = 0;
+  std::int64_t peak = 0;
+  for (const ScheduleStep& step : schedule) {
+    const auto* pass = std::get_if<ChunkPass>(&step);
+    if (pass == nullptr) continue;
+    const Activations& own = of_chunks[pass->chunk];
+    if (pass->backward) {
+      // The head's are freed before any layer is recomputed.
+      const std::int64_t freed = chunks[pass->chunk].has_head ? head_.activations.kept_bytes : 0;
+      peak = std::max({peak, held, held - freed + own.deferred_bytes + own.recomputed_bytes});
+      held += own.deferred_bytes - own.kept_bytes;
+    } else {
+      held += own.kept_bytes;
+    }
+  }
+  return peak;
+}
+
+}  // namespace stepcast
