@@ -7,7 +7,7 @@
 #include "sim/base/document.hpp"
 #include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
-#include "sim/job/defaults.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/model/tensors.hpp"
@@ -35,7 +35,7 @@ void print_summary(const Job& job, std::int64_t parameters) {
   print_line(fmt::format("GPUs: {} = {} data x {} tensor x {} context x {} pipeline; micro-batches a step: {}",
                          job.cluster.gpus, job.data_parallel_size(), job.parallel.tp, job.parallel.cp, job.parallel.pp,
                          job.micro_batches()));
-  if (const std::string bucket = describe_bucket_size(job); !bucket.empty()) print_line("Bucket size: " + bucket);
+  if (const auto describe = job.optimizer.kind->describe_buckets) print_line("Bucket size: " + describe(job));
 }
 
 void print_keys(const Value& document, const JobDraft& draft) {

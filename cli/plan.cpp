@@ -232,7 +232,7 @@ void show_plan(const Arguments& arguments) {
                                        {"sent_bytes", sent_json(plan)},
                                        {"warnings", notes.warnings}});
   } else {
-    print_line(fmt::format("{} on {} GPUs of {}: the plan has no race and no deadlock.", name_of(job.optimizer.kind),
+    print_line(fmt::format("{} on {} GPUs of {}: the plan has no race and no deadlock.", job.optimizer.name(),
                            job.cluster.gpus, cluster.name()));
     for (const Partition& partition : plan.programs.front().partitions)
       print_layout(plan, partition, job, arguments.has("--full"));

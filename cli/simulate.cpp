@@ -101,9 +101,8 @@ std::string whole(double number) {
 }
 
 std::string headline(const Report& report, const Job& job, const Cluster& cluster) {
-  return fmt::format("{} on {} GPU{} of {}: a step takes {}", name_of(job.optimizer.kind),
-                     format_count(job.cluster.gpus), job.cluster.gpus == 1 ? "" : "s", cluster.name(),
-                     format_seconds(report.step.seconds));
+  return fmt::format("{} on {} GPU{} of {}: a step takes {}", job.optimizer.name(), format_count(job.cluster.gpus),
+                     job.cluster.gpus == 1 ? "" : "s", cluster.name(), format_seconds(report.step.seconds));
 }
 
 HtmlReport html_report(const Report& report, const Job& job, const Cluster& cluster, const Notes& notes) {

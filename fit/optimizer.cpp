@@ -25,11 +25,13 @@ Job job_of(const CsvRow& row, const std::vector<CsvRow>& passes) {
   set("cluster={topology: dgx-h100, gpus: 1}");
   set("training.software=pytorch");
   set("optimizer.max_grad_norm=1");
+  // The row names Apex's class, whose last word is the kind.
+  set("optimizer.kind=" + row.text("optimizer").substr(std::string_view("apex-DistributedFused").size()));
   if (row.text("optimizer").ends_with("LAMB")) {
     set("training.precision=fp16");
-    set("optimizer={kind: lamb, dwu_group_size: 1, dwu_num_ar_pg: 1}");
+    set("optimizer={dwu_group_size: 1, dwu_num_ar_pg: 1}");
   } else {
-    set("optimizer={kind: adam, grad_sync_dtype: bf16, param_sync_dtype: bf16, overlap_grad_sync: false}");
+    set("optimizer={grad_sync_dtype: bf16, param_sync_dtype: bf16, overlap_grad_sync: false}");
   }
   for (const std::string_view setting : split(row.text("settings"), ' ')) {
     set("optimizer." + (setting == "grad_sync_dtype=float32" ? "grad_sync_dtype=fp32" : lower_case(setting)));

@@ -9,6 +9,7 @@
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/hardware.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/validity.hpp"
@@ -27,11 +28,10 @@ std::vector<Edit> memory_saving_edits() {
       [](Job& job) { job.training.recompute = Recompute::full; },
       [](Job& job) { job.training.flash_attention |= can_fuse_attention(job); },
       [](Job& job) { job.parallel.sequence_parallel = true; },
-      [](Job& job) { job.optimizer.megatron.grad_reduce_in_fp32 = false; },
-      [](Job& job) { job.optimizer.adam.grad_sync_dtype = job.training.model_type(); },
+      [](Job& job) { set_option(job, "optimizer.grad_reduce_in_fp32", false); },
+      [](Job& job) { set_option(job, "optimizer.grad_sync_dtype", name_of(job.training.model_type())); },
       [](Job& job) {
-        job.optimizer.kind = OptimizerKind::fsdp;
-        job.optimizer.adam = {.param_sync_dtype = job.training.model_type()};
+        set_option(job, "optimizer.kind", job.keys->first_kind_that(&OptimizerDescriptor::shards_weights).name);
       },
       [](Job& job) {
         job.cluster.gpus = std::min(2 * job.cluster.gpus, max_ranks);
@@ -70,11 +70,9 @@ std::string largest_items(MemoryReport memory) {
 Remedy remedy_of(const Job& before, const Job& after, std::int64_t peak_bytes) {
   const auto& from = before.optimizer;
   const auto& to = after.optimizer;
-  if (from.kind != to.kind)
-    return {peak_bytes, {{"optimizer.kind", Value(name_of(from.kind)), Value(name_of(to.kind))}}};
-  return {peak_bytes, changed_options(before, after),
-          from.megatron.grad_reduce_in_fp32 != to.megatron.grad_reduce_in_fp32 ||
-              from.adam.grad_sync_dtype != to.adam.grad_sync_dtype};
+  if (from.kind != to.kind) return {peak_bytes, {{"optimizer.kind", from.name(), to.name()}}};
+  const std::vector<OptionChange> changes = changed_options(before, after);
+  return {peak_bytes, changes, changes.front().key.starts_with("optimizer.grad_")};
 }
 
 std::string text_of(const Remedy& remedy) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "sim/job/descriptor.hpp"
 #include "sim/plan/memory.hpp"
 #include "sim/plan/planner.hpp"
 
@@ -13,7 +14,7 @@ namespace {
 /// gradients pile up over all of them.
 std::int64_t micro_batches_to_keep(const Job& job) {
   const std::int64_t two_rounds = std::int64_t{2} * job.parallel.pp;
-  const bool repeats = job.optimizer.kind != OptimizerKind::fsdp && !job.parallel.defer_embedding_wgrad;
+  const bool repeats = !job.optimizer.kind->shards_weights && !job.parallel.defer_embedding_wgrad;
   return repeats && job.micro_batches() >= 2 * two_rounds ? two_rounds : job.micro_batches();
 }
 
@@ -42,9 +43,7 @@ Plan Setup::plan_of(Job job) const {
 }
 
 Plan Setup::passes_only(std::int64_t micro_batches, std::shared_ptr<const Workload> workload) const {
-  Job job = with_micro_batches(job_, micro_batches);
-  job.optimizer.kind = OptimizerKind::none;
-  return make_plan(job, cluster_.gpus_per_node(), std::move(workload));
+  return plan_passes_only(with_micro_batches(job_, micro_batches), cluster_.gpus_per_node(), std::move(workload));
 }
 
 const Setup::Baseline& Setup::baseline() {

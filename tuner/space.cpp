@@ -37,8 +37,8 @@ void require_tunable(const Job& job, const std::string& key) {
                                          key));
   }
   if (!has_option(job, key)) {
-    throw InputError(
-        origin, fmt::format("{} has no effect here; it applies only to {}", key, find_job_key(key)->scope.description));
+    throw InputError(origin, fmt::format("{} has no effect here; it applies only to {}", key,
+                                         job.keys->find(key)->scope.description));
   }
 }
 
@@ -49,13 +49,14 @@ Value normalised(Job job, const std::string& key, const Value& value) {
 }
 
 /// Whether the key is read under the user's settings, or after one change to them.
-bool can_be_read(const Job& job, const Axis& axis, const std::vector<Axis>& axes) {
-  if (!axis.is_read || axis.is_read(job)) return true;
+bool can_be_read(const Job& job, const Axis& axis, const std::vector<Axis>& axes, int gpus_per_node) {
+  const JobKey& key = *job.keys->find(axis.key);
+  if (key.is_read(job, gpus_per_node)) return true;
   for (const Axis& other : axes) {
     Job changed = job;
     for (const Value& value : other.values) {
       set_option(changed, other.key, value);
-      if (axis.is_read(changed)) return true;
+      if (key.is_read(changed, gpus_per_node)) return true;
     }
   }
   return false;
@@ -104,7 +105,7 @@ Space::Space(const Job& job, const Cluster& cluster, const SpaceRequest& request
     });
   }
   for (const Axis& axis : axes) {
-    if (can_be_read(job, axis, axes)) add_axis(axis);
+    if (can_be_read(job, axis, axes, cluster.gpus_per_node())) add_axis(axis);
   }
 }
 
@@ -138,15 +139,17 @@ void Space::add_axis(Axis axis) {
   std::vector<Setting> settings;
   settings.reserve(axis.values.size());
   for (const Value& value : axis.values) settings.push_back({axis.key, value, {"the tuner"}});
-  const JobKey* rival = find_job_key(axis.replaces);
-  setters_.emplace_back([&field = find_job_key(axis.key)->field, settings, rival](Job& job, int value) {
-    if (rival) rival->field.reset(job);
-    if (settings[value].value.is_null()) {
-      field.reset(job);
-    } else {
-      field.read(job, settings[value]);
-    }
-  });
+  const JobKey* rival = job_.keys->find(axis.replaces);
+  setters_.emplace_back(
+      [&field = job_.keys->find(axis.key)->field, settings, rival, implied = axis.implies](Job& job, int value) {
+        if (rival) rival->field.reset(job);
+        if (settings[value].value.is_null()) {
+          field.reset(job);
+        } else {
+          field.read(job, settings[value]);
+        }
+        for (const Member& other : implied) set_option(job, other.key, other.value);
+      });
   axes_.push_back(std::move(axis));
 }
 
@@ -173,8 +176,6 @@ Job Space::job_at(const Point& point) const {
 
 void Space::make_implied_changes(Job& job) const {
   switch_off_what_the_layout_excludes(job.parallel);
-  // From ddp to sparse only the reduction changes.
-  if (job.optimizer.kind != job_.optimizer.kind) job.optimizer.sparse.update = SparseUpdate::adam;
   if (needs_single_queue(job, cluster_.gpu()) && !needs_single_queue(job_, cluster_.gpu())) {
     job.env.cuda_device_max_connections = 1;
   }
@@ -185,7 +186,8 @@ std::optional<Point> Space::settled(Point point) const {
   Job job = job_at(point);
   bool reset = false;
   for (std::size_t axis = 0; axis < point.size(); ++axis) {
-    if (point[axis] == own_point_[axis] || !axes_[axis].is_read || axes_[axis].is_read(job)) continue;
+    if (point[axis] == own_point_[axis] || job.keys->find(axes_[axis].key)->is_read(job, cluster_.gpus_per_node()))
+      continue;
     point[axis] = own_point_[axis];
     reset = true;
   }

@@ -12,6 +12,7 @@
 #include "sim/job/validity.hpp"
 #include "sim/plan/memory.hpp"
 #include "sim/plan/planner.hpp"
+#include "sim/plan/sparse/layout.hpp"
 #include "tuner/parallel_for.hpp"
 #include "tuner/standards.hpp"
 
@@ -47,7 +48,8 @@ std::optional<Job> simulate_row(const JobDraft& draft, SweepRow& row) {
     row.peak_bytes = memory.peak_bytes;
     row.fits = memory.fits();
     row.counts_activations = memory.counts_activations;
-    if (job.optimizer.kind == OptimizerKind::sparse && job.optimizer.sparse.effective_scheme() != SparseScheme::dense) {
+    if (const auto& sparse = plan.programs.front().sparse;
+        sparse && sparse->options.effective_scheme() != SparseScheme::dense) {
       row.dense_seconds = dense_step_seconds(job, cluster);
     }
     row.warnings = std::move(notes.warnings);

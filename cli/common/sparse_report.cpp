@@ -8,7 +8,7 @@
 #include "cli/common/print.hpp"
 #include "sim/base/units.hpp"
 #include "sim/engine/dense_rival.hpp"
-#include "sim/plan/sparse/reduction.hpp"
+#include "sim/plan/sparse/layout.hpp"
 #include "sim/plan/sparse/traffic.hpp"
 #include "sim/timeline/phases.hpp"
 

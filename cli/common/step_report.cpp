@@ -129,7 +129,7 @@ void warn_of_single_queue(const Job& job, const Cluster& cluster, Notes& notes) 
         "is 1");
   }
   if (job.env.cuda_device_max_connections != 1 || needs_single_queue(job, cluster.gpu())) return;
-  if (job.replica_count() == 1 || job.optimizer.kind == OptimizerKind::none) return;
+  if (job.replica_count() == 1 || job.optimizer.kind->plan == nullptr) return;
   const StepPrediction prediction = predict_step(job, cluster);
   Job unset = job;
   unset.env.cuda_device_max_connections.reset();
@@ -139,8 +139,8 @@ void warn_of_single_queue(const Job& job, const Cluster& cluster, Notes& notes) 
                   "weight traffic is {} with it and {} without; the step takes {} and {}. Users have reported losing "
                   "all overlap to it{}, so unset it",
                   job.parallel.tp * job.parallel.cp == 1 ? "a job without tensor or context parallelism does not need"
-                  : job.optimizer.kind == OptimizerKind::fsdp ? "Megatron refuses under FSDP"
-                                                              : "Blackwell GPUs do not need",
+                  : job.optimizer.kind->shards_weights   ? "Megatron refuses under FSDP"
+                                                         : "Blackwell GPUs do not need",
                   format_seconds(exposed_optimizer_traffic(prediction.breakdown)),
                   format_seconds(exposed_optimizer_traffic(without.breakdown)), format_seconds(prediction.seconds),
                   format_seconds(without.seconds), cost_of_no_overlap(job, cluster)));

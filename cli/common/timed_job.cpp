@@ -7,7 +7,7 @@
 
 #include "sim/cost/pass_slowdown.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/keys.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/resolve.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/model/tensors.hpp"
@@ -31,10 +31,11 @@ void assume_optimizer(JobDraft& draft, const TracedRank& rank) {
     if (largest == nullptr || call.collective.elements > largest->elements) largest = &call.collective;
   }
   if (largest == nullptr) return;
-  const auto assume = [&](const char* key, const char* value, const char* reason) {
+  const auto assume = [&](const char* key, std::string_view value, const char* reason) {
     if (!draft.find(key)) draft.assume(key, value, from_traces(), reason);
   };
-  assume("optimizer.kind", "ddp", "the gradients are all-reduced");
+  assume("optimizer.kind", draft.keys->first_kind_that(&OptimizerDescriptor::replicates_state).name,
+         "the gradients are all-reduced");
   assume("training.software", "pytorch", "the gradients are all-reduced");
   if (largest->elements > 0 && largest->bytes == 4 * largest->elements)
     assume("training.precision", "fp32", "the gradients travel in fp32");

@@ -9,6 +9,7 @@
 #include "cli/common/sparse_report.hpp"
 #include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
+#include "sim/plan/sparse/layout.hpp"
 
 namespace stepcast::cli {
 namespace {
@@ -28,7 +29,7 @@ std::string what_the_time_covers(const FinishedRun& run) {
 
 Value measured_sparse_json(const FinishedRun& run) {
   const executor::RunReport& report = run.report;
-  const std::int64_t warmup = run.local.job.optimizer.sparse.warmup_steps;
+  const std::int64_t warmup = run.local.plan.programs.front().sparse->options.warmup_steps;
   const std::int64_t first_update = report.updates - (report.steps - report.skipped_steps);
   Value json = sparse_json(run.local.plan, report.timeline);
   json["received_bytes"] = report.received_bytes;
@@ -80,8 +81,8 @@ void print_as_json(const FinishedRun& run) {
 void print_as_text(const FinishedRun& run) {
   const executor::RunReport& report = run.report;
   const int ranks = run.local.plan.rank_count;
-  print_line(fmt::format("Ran {} on {} {} rank{} ({})", name_of(run.local.job.optimizer.kind), ranks,
-                         name_of(run.backend), ranks == 1 ? "" : "s", run.device.name));
+  print_line(fmt::format("Ran {} on {} {} rank{} ({})", run.local.job.optimizer.name(), ranks, name_of(run.backend),
+                         ranks == 1 ? "" : "s", run.device.name));
   Table table;
   table.add(
       {"Steps", fmt::format("{} from step {}, {} skipped", report.steps, report.first_step, report.skipped_steps)});

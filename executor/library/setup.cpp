@@ -9,6 +9,7 @@
 #include "executor/run/environment.hpp"
 #include "sim/base/document.hpp"
 #include "sim/formats/job_inputs.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/options.hpp"
 
 namespace stepcast::executor {
@@ -74,15 +75,16 @@ JobDraft draft_for(const Parameters& parameters, const LibraryOptions& options) 
 }
 
 void check_job(const Job& job, const LibraryOptions& options) {
-  if (job.optimizer.kind == OptimizerKind::none) throw InputError("optimizer.kind is none; choose an optimizer");
+  if (job.optimizer.kind->plan == nullptr) throw InputError("optimizer.kind is none; choose an optimizer");
   if (std::ranges::all_of(job.model.tensors, &ListedTensor::frozen)) {
     throw InputError("every parameter is frozen; leave at least one to train");
   }
-  if (job.optimizer.kind == OptimizerKind::lamb && job.optimizer.lamb.skip_allgather) {
-    throw InputError("optimizer.skip_allgather is true, but the library gathers the weights itself; switch it off");
-  }
-  if (job.optimizer.kind == OptimizerKind::fsdp && options.holds_tensors) {
-    throw InputError("holds_tensors excludes optimizer.kind=fsdp, whose layers take turns in one buffer; unset it");
+  if (const std::string_view refusal = optimizer_facts(job).library_refusal; !refusal.empty())
+    throw InputError(std::string(refusal));
+  if (job.optimizer.kind->shards_weights && options.holds_tensors) {
+    throw InputError(
+        fmt::format("holds_tensors excludes optimizer.kind={}, whose layers take turns in one buffer; unset it",
+                    job.optimizer.name()));
   }
 }
 
@@ -104,13 +106,6 @@ std::vector<OwnTensor> own_tensors_of(const Parameters& parameters, DType model_
     tensors.push_back({{parameter.weight, type}, {parameter.frozen ? nullptr : parameter.gradient, type}});
   }
   return tensors;
-}
-
-/// On one rank, these plans do nothing to a gradient but copy it to where the update reads it.
-bool only_copies_gradients(const Job& job) {
-  using enum OptimizerKind;
-  const OptimizerKind kind = job.optimizer.kind;
-  return job.cluster.gpus == 1 && (kind == lamb ? job.optimizer.lamb.clip_after_ar : kind == adam || kind == nemo_adam);
 }
 
 RankOptions rank_options_of(const Parameters& parameters, const LibraryOptions& options, const Job& job) {
@@ -191,8 +186,9 @@ CallerJob plan_for_caller(const Parameters& parameters, const LibraryOptions& op
     };
     if (options.job_file.empty()) std::erase_if(made.notes.warnings, is_of_plan);
     made.rank_options.allocator = framework->allocator;
-    made.rank_options.gradient_access =
-        only_copies_gradients(made.job) ? GradientAccess::in_place : GradientAccess::moving;
+    made.rank_options.gradient_access = made.job.cluster.gpus == 1 && optimizer_facts(made.job).only_copies_gradients
+                                            ? GradientAccess::in_place
+                                            : GradientAccess::moving;
   }
   return made;
 }

@@ -11,6 +11,7 @@
 #include "executor/state/host_copy.hpp"
 #include "executor/state/load.hpp"
 #include "executor/step/shard.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/plan/sparse/layout.hpp"
 
 namespace stepcast {
@@ -79,7 +80,7 @@ void Trainer::make_slots(bool holds_tensors, const std::optional<HostFramework>&
                                           .weight_ready = device_->add_event(false),
                                           .gradient_ready = device_->add_event(false)});
     // FSDP's layers take turns in one buffer.
-    if (framework && framework->moves_weight[index] && local_.job.optimizer.kind != OptimizerKind::fsdp)
+    if (framework && framework->moves_weight[index] && !local_.job.optimizer.kind->shards_weights)
       made.caller.weight = planned.weight;
     const auto [weight, gradient] = made.caller;
     if (weight.data != planned.weight.data) {

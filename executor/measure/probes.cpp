@@ -7,6 +7,7 @@
 
 #include "sim/base/document.hpp"
 #include "sim/base/units.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/resolve.hpp"
 #include "sim/plan/workload.hpp"
 
@@ -31,21 +32,14 @@ Job job_of(const std::string& yaml) {
   return job;
 }
 
-/// Four tensors, of which a bucket holds a third over `finer`.
-Job optimizer_probe(std::int64_t elements, int ranks, std::string_view precision, std::string_view optimizer,
-                    std::int64_t finer = 1) {
+Job optimizer_probe(std::string_view kind, const Probe& probe, int ranks) {
   std::string tensors;
-  for (int index = 0; index < 4; ++index) tensors += fmt::format("{{name: t{}, elements: {}}},", index, elements / 4);
-  Job job =
-      job_of(fmt::format("model: {{tensors: [{}]}}\ncluster: {{gpus: {}}}\ntraining: {{precision: {}}}\n"
-                         "optimizer: {{max_grad_norm: 1, {}}}",
-                         tensors, ranks, precision, optimizer));
-  job.optimizer.adam.bucket_cap_mb =
-      static_cast<double>(elements * bytes_of(job.optimizer.adam.grad_sync_dtype)) / mebibyte / (2.9 * finer);
-  // Shards stay large on any number of ranks.
-  constexpr int most_owners = 2;
-  job.optimizer.lamb.dwu_group_size = job.optimizer.adam.distributed_size = std::gcd(ranks, most_owners);
-  return job;
+  for (int index = 0; index < 4; ++index)
+    tensors += fmt::format("{{name: t{}, elements: {}}},", index, probe.elements / 4);
+  return job_of(
+      fmt::format("model: {{tensors: [{}]}}\ncluster: {{gpus: {}}}\ntraining: {{precision: {}}}\n"
+                  "optimizer: {{kind: {}, max_grad_norm: 1, {}}}",
+                  tensors, ranks, probe.precision, kind, probe.options));
 }
 
 }  // namespace
@@ -80,18 +74,13 @@ std::vector<Job> optimizer_probes(Backend backend, int ranks) {
   std::vector<Job> probes;
   const std::int64_t most = backend == Backend::cpu ? 16 * mebibyte : 256 * mebibyte;
   for (std::int64_t elements = most; elements >= mebibyte / 16; elements /= 4) {
-    probes.push_back(optimizer_probe(elements, ranks, "fp16", "kind: lamb"));
     // A job has many small buckets or none, so they do not stay in a GPU's cache.
     const std::int64_t finer = backend == Backend::cpu ? 1 : std::clamp<std::int64_t>(most / 4 / elements, 1, 64);
-    for (const char* adam :
-         {"kind: adam", "kind: adam, grad_sync_dtype: bf16, param_sync_dtype: bf16, contiguous_grad_buffer: true"}) {
-      probes.push_back(optimizer_probe(elements * finer, ranks, "bf16", adam, finer));
-    }
-    // Exact selection is slow on a CPU, and its time grows in proportion.
-    if (backend == Backend::cpu && elements == most) continue;
-    for (const char* density : backend == Backend::cpu ? std::vector{"0.02"} : std::vector{"0.002", "0.02"}) {
-      probes.push_back(optimizer_probe(
-          elements, ranks, "bf16", fmt::format("kind: sparse, scheme: topkA, density: {}, warmup_steps: 0", density)));
+    // With at most two owners, shards stay large on any number of ranks.
+    const ProbeScale scale{elements, finer, std::gcd(ranks, 2), backend == Backend::cpu, elements == most};
+    for (const OptimizerDescriptor* kind : built_in_keys().kinds()) {
+      if (kind->probes == nullptr) continue;
+      for (const Probe& probe : kind->probes(scale)) probes.push_back(optimizer_probe(kind->name, probe, ranks));
     }
   }
   return probes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "executor/measure/statistics.hpp"
+#include "sim/plan/sparse/schemes.hpp"
 
 namespace stepcast::executor {
 namespace {
@@ -22,7 +23,7 @@ Rig::Rig(const Machine& machine, const Job& job, const Plan& plan, const RigOpti
       rank_(plan, machine.network, *device_, {.rehearses = static_cast<bool>(options.stand_in)}),
       runner_(rank_, script_options(rank_, options, load_)),
       gradients_(rank_, job.training.model_type(), 0),
-      draws_(job.optimizer.kind == OptimizerKind::sparse) {}
+      draws_(job.optimizer.find<SparseOptions>() != nullptr) {}
 
 void Rig::write_gradient(const Mark& mark) {
   if (draws_) gradients_.write(mark, runner_.step());

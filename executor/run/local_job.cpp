@@ -8,6 +8,7 @@
 #include "sim/base/document.hpp"
 #include "sim/base/text.hpp"
 #include "sim/cluster/cluster.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/resolve.hpp"
 #include "sim/job/validity.hpp"
@@ -16,10 +17,7 @@
 namespace stepcast::executor {
 namespace {
 
-/// A size of 0 or less asks for a default, which suits any number of ranks.
-void shrink(int& size, int whole) {
-  if (size > 0) size = std::gcd(size, whole);
-}
+void shrink(int& size, int whole) { size = std::gcd(size, whole); }
 
 void shrink_parallel(Job& job, int ranks) {
   Parallel& parallel = job.parallel;
@@ -44,11 +42,7 @@ Job rescaled(Job job, int ranks) {
   shrink_parallel(job, ranks);
   job.batch.global = micro_batches * job.batch.micro * job.data_parallel_size();
   job.batch.rampup.reset();
-  Optimizer& optimizer = job.optimizer;
-  shrink(optimizer.lamb.dwu_group_size, job.replica_count());
-  shrink(optimizer.adam.distributed_size, job.replica_count());
-  if (optimizer.adam.distribute_within_nodes) optimizer.adam.distributed_size = 0;
-  shrink(optimizer.megatron.num_distributed_optimizer_instances, job.replica_count() / job.parallel.ep);
+  if (const auto rescale = job.optimizer.kind->rescale) rescale(job);
   return job;
 }
 

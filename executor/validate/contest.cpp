@@ -11,6 +11,7 @@
 #include "executor/validate/rehearsal.hpp"
 #include "sim/base/units.hpp"
 #include "sim/engine/simulator.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast::executor {
@@ -144,7 +145,7 @@ Contest hold_contest(const Machine& machine, const Cluster& cluster, std::vector
            (contest.rounds < fewest_rounds ||
             largest_over_ranks(machine.network, watch.seconds()) < options.budget_seconds));
 
-  if (!options.rehearses && options.training.steps > 0 && jobs.front().optimizer.kind != OptimizerKind::none)
+  if (!options.rehearses && options.training.steps > 0 && jobs.front().optimizer.kind->plan != nullptr)
     contest.weights = check_weights(machine, jobs, jobs.front(), cluster.gpus_per_node(), options.training);
   return contest;
 }

@@ -33,35 +33,12 @@ void mark_cancelled(const std::vector<double>& gradient, std::vector<bool>& mark
   for (std::size_t at = 0; at < gradient.size(); ++at) marks[at] = std::abs(gradient[at]) < cancelled_share * typical;
 }
 
-bool is_apex_adam(const Job& job) {
-  return job.optimizer.kind == OptimizerKind::adam || job.optimizer.kind == OptimizerKind::nemo_adam ||
-         job.optimizer.kind == OptimizerKind::adam_2022;
-}
-
-bool clips_each_replica(const Job& job) {
-  return job.optimizer.kind == OptimizerKind::lamb && !job.optimizer.lamb.clip_after_ar;
-}
-
-DType moment_type(const Job& job) {
-  const AdamOptions& adam = job.optimizer.adam;
-  // How scaled fp16 rounds depends on the layout, so a tolerance has to cover it.
-  const bool scaled = adam.with_scaled_states && adam.dtype == DType::fp16;
-  return is_apex_adam(job) && !scaled ? adam.dtype : DType::fp32;
-}
-
-DType master_type(const Job& job, const Tensor& tensor) {
-  const AdamOptions& adam = job.optimizer.adam;
-  const bool absent = is_apex_adam(job) && !adam.store_params && !adam.store_param_remainders;
-  const bool fp8 = tensor.fp8 && job.optimizer.kind == OptimizerKind::nemo_adam;
-  return absent && !fp8 ? adam.param_sync_dtype : moment_type(job);
-}
-
 }  // namespace
 
 Reference::Reference(const Job& job, const Plan& plan, ReferenceInputs inputs, std::optional<Sample> sample)
-    : job_(job), plan_(plan), inputs_(std::move(inputs)), updates_(inputs_.updates) {
+    : job_(job), facts_(optimizer_facts(job)), plan_(plan), inputs_(std::move(inputs)), updates_(inputs_.updates) {
   list_parts();
-  const bool is_sparse = job.optimizer.kind == OptimizerKind::sparse;
+  const bool is_sparse = job.optimizer.find<SparseOptions>() != nullptr;
   if (sample && !is_sparse) {
     follow_sample(*sample);
   } else {
@@ -94,9 +71,9 @@ void Reference::follow(Part& part) {
     std::ranges::transform(given, values.begin(), [&](float value) { return rounded(value, type); });
     return values;
   };
-  part.start = part.weight = start_of(Field::param, master_type(job_, *part.tensor));
-  part.exp_avg = start_of(Field::exp_avg, moment_type(job_));
-  part.exp_avg_sq = start_of(Field::exp_avg_sq, moment_type(job_));
+  part.start = part.weight = start_of(Field::param, part.tensor->fp8 ? facts_.fp8_master : facts_.master);
+  part.exp_avg = start_of(Field::exp_avg, facts_.moments);
+  part.exp_avg_sq = start_of(Field::exp_avg_sq, facts_.moments);
   part.turns_on_rounding.resize(part.start.size());
 }
 
@@ -114,7 +91,7 @@ void Reference::follow_sample(Sample sample) {
   for (const int tensor : order) {
     Part& own = parts_[number_of(sample.rank, tensor)];
     // A trust ratio needs the other ranks' shares too.
-    const bool whole = job_.optimizer.kind == OptimizerKind::lamb;
+    const bool whole = facts_.trust_ratios;
     const std::int64_t elements = whole ? own.share.whole_elements : own.tensor->elements;
     if (elements > sample.elements && tensor != order.front()) continue;
     sample.elements -= elements;
@@ -134,7 +111,7 @@ void Reference::start_sparse_groups() {
     SparseReference::State state{.residuals = std::vector(plan_.rank_count, SparseReference::Vector(elements)),
                                  .updates = updates_};
     if (inputs_.resume_group) inputs_.resume_group(static_cast<int>(groups_.size()), state);
-    groups_.push_back({std::move(members), {job_.optimizer.sparse, std::move(state)}});
+    groups_.push_back({std::move(members), {job_.optimizer.as<SparseOptions>(), std::move(state)}});
   }
 }
 
@@ -178,9 +155,8 @@ Reference::Reduced Reference::weighted_gradients(std::int64_t step, const Values
 
 Reference::Reduced Reference::reduce_densely(std::int64_t step) const {
   const int replicas = plan_.workload->replicas.size;
-  const bool averages = !is_apex_adam(job_) || job_.optimizer.adam.average_grad_sync;
-  Values factors(replicas, averages ? 1.0 / replicas : 1);
-  for (int replica = 0; clips_each_replica(job_) && replica < replicas; ++replica) {
+  Values factors(replicas, facts_.averages ? 1.0 / replicas : 1);
+  for (int replica = 0; facts_.clips_each_replica && replica < replicas; ++replica) {
     Values only_this(replicas);
     only_this[replica] = 1;
     const double squares = weighted_gradients(step, only_this).squares;
@@ -229,7 +205,7 @@ void Reference::advance_moments(Part& part, Values& gradient) const {
   const double decay = part.tensor->weight_decay;
   const double first_correction = hyper.bias_correction ? 1 - std::pow(beta1, updates_) : 1;
   const double second_correction = hyper.bias_correction ? 1 - std::pow(beta2, updates_) : 1;
-  const DType moments = moment_type(job_);
+  const DType moments = facts_.moments;
   Values& change = gradient;
   for (std::size_t at = 0; at < change.size(); ++at) {
     const double decayed = decay * part.weight[at];
@@ -244,9 +220,9 @@ void Reference::advance_moments(Part& part, Values& gradient) const {
 }
 
 std::map<std::string, double> Reference::trust_ratios(const std::vector<Values>& changes) const {
-  if (job_.optimizer.kind != OptimizerKind::lamb) return {};
+  if (!facts_.trust_ratios) return {};
   // The weight's norm is that of the model's copy.
-  const DType copy = job_.optimizer.lamb.e5m2_allgather && updates_ > 1 ? DType::e5m2 : job_.training.model_type();
+  const DType copy = facts_.gathered && updates_ > 1 ? *facts_.gathered : job_.training.model_type();
   std::map<std::string, std::pair<double, double>> squares;
   for (std::size_t number = 0; number < parts_.size(); ++number) {
     const Part& part = parts_[number];
@@ -268,27 +244,28 @@ void Reference::apply_changes(const std::vector<Values>& changes) {
     Part& part = parts_[number];
     const auto ratio = ratios.find(part.share.name);
     const double rate = job_.optimizer.hyper.lr * (ratio != ratios.end() ? ratio->second : 1);
-    const DType master = master_type(job_, *part.tensor);
+    const DType master = part.tensor->fp8 ? facts_.fp8_master : facts_.master;
     for (std::size_t at = 0; at < changes[number].size(); ++at)
       part.weight[at] = rounded(part.weight[at] - rate * changes[number][at], master);
   }
 }
 
 void Reference::update_by_sgd(Part& part, const Values& gradient) const {
+  const double momentum = job_.optimizer.as<SparseOptions>().momentum;
   for (std::size_t at = 0; at < gradient.size(); ++at) {
     double& velocity = part.exp_avg[at];
-    velocity = job_.optimizer.sparse.momentum * velocity + gradient[at] + part.tensor->weight_decay * part.weight[at];
+    velocity = momentum * velocity + gradient[at] + part.tensor->weight_decay * part.weight[at];
     part.weight[at] = rounded(part.weight[at] - job_.optimizer.hyper.lr * velocity, DType::fp32);
   }
 }
 
 double Reference::update(std::int64_t step) {
-  const bool is_sparse = job_.optimizer.kind == OptimizerKind::sparse;
+  const bool is_sparse = job_.optimizer.find<SparseOptions>() != nullptr;
   Reduced reduced = is_sparse ? reduce_sparsely(step) : reduce_densely(step);
   if (!std::isfinite(reduced.squares)) return reduced.squares;
   ++updates_;
-  const double clip = clips_each_replica(job_) ? 1 : clip_factor(reduced.squares);
-  const bool by_sgd = is_sparse && job_.optimizer.sparse.update == SparseUpdate::sgd;
+  const double clip = facts_.clips_each_replica ? 1 : clip_factor(reduced.squares);
+  const bool by_sgd = is_sparse && job_.optimizer.as<SparseOptions>().update == SparseUpdate::sgd;
   for (std::size_t number = 0; number < parts_.size(); ++number) {
     Values& gradient = reduced.of_parts[number];
     if (gradient.empty()) continue;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "executor/validate/reference_inputs.hpp"
-#include "sim/job/job.hpp"
+#include "sim/job/descriptor.hpp"
 
 namespace stepcast::executor {
 
@@ -84,6 +84,7 @@ class Reference {
   };
 
   const Job& job_;
+  OptimizerFacts facts_;
   const Plan& plan_;
   ReferenceInputs inputs_;
   std::vector<Part> parts_;

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sim/job/sparse.hpp"
+#include "sim/plan/sparse/schemes.hpp"
 
 namespace stepcast::executor {
 

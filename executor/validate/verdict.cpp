@@ -7,6 +7,7 @@
 
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
+#include "sim/job/descriptor.hpp"
 
 namespace stepcast::executor {
 namespace {
@@ -30,12 +31,6 @@ std::string why_incomparable(const DeviceInfo& device, const Gpu& described) {
       (described.calibration ? described.name == device.name : contains(lower_case(device.name), model));
   if (device.is_cpu ? describes_cpu : !describes_cpu && same_gpu) return {};
   return fmt::format("the cluster describes {}, and this ran on {}", described.name, device.name);
-}
-
-bool keeps_narrow_state(const Job& job) {
-  const AdamOptions& options = job.optimizer.adam;
-  return options.dtype != DType::fp32 ||
-         (!options.store_params && !options.store_param_remainders && options.param_sync_dtype != DType::fp32);
 }
 
 /// Whether the host's speed has changed the same way as the step's, and by at least half as much.
@@ -105,7 +100,7 @@ double error_of(const Outcome& outcome) { return outcome.predicted_seconds / out
 
 Verdict judge(const Contest& contest, const Gpu& described, double tolerance) {
   Verdict verdict{.why_incomparable = why_incomparable(contest.device, described),
-                  .weight_tolerance = keeps_narrow_state(contest.outcomes.front().contender.job)
+                  .weight_tolerance = optimizer_facts(contest.outcomes.front().contender.job).narrow_state
                                           ? narrow_state_tolerance
                                           : weight_tolerance};
   if (contest.weights) judge_weights(contest, *contest.weights, verdict);

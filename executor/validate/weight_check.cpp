@@ -13,6 +13,7 @@
 #include "executor/step/shard.hpp"
 #include "executor/validate/reference.hpp"
 #include "sim/base/units.hpp"
+#include "sim/job/options.hpp"
 #include "sim/plan/planner.hpp"
 
 namespace stepcast::executor {
@@ -26,8 +27,8 @@ constexpr std::int64_t most_elements = 4'000'000;
 constexpr std::int64_t most_sparse_values = std::int64_t{1} << 22;
 
 /// By how much a sparse job is too large for its reference; at most 1 if it is not.
-double excess_of(const Job& job, const Plan& plan) {
-  if (job.optimizer.kind != OptimizerKind::sparse) return 0;
+double excess_of(const Plan& plan) {
+  if (!plan.programs.front().sparse) return 0;
   double elements = 0;
   for (const Tensor& tensor : plan.workload->stages.front().tensors) elements += static_cast<double>(tensor.elements);
   return elements * plan.rank_count / most_sparse_values;
@@ -43,7 +44,8 @@ Job shrunk(Job job, const Plan& plan, double factor) {
     job.model.tensors.push_back({tensor.name, shrink(tensor.elements), tensor.weight_decay, tensor.frozen});
   job.parallel = {};
   job.batch = {.global = plan.rank_count};
-  job.optimizer.sparse.merge_elements = shrink(job.optimizer.sparse.merge_elements);
+  std::int64_t& merged = job.optimizer.as<SparseOptions>().merge_elements;
+  merged = shrink(merged);
   return job;
 }
 
@@ -93,7 +95,7 @@ class WeightChecker {
     job.training.software = Software::native;
     if (!uses_tensor_files(options_)) job = without_warm_up(std::move(job));
     Plan plan = make_plan(job, ranks_per_node_);
-    if (const double excess = excess_of(job, plan); excess > 1) {
+    if (const double excess = excess_of(plan); excess > 1) {
       check_.shrank_model = true;
       job = shrunk(std::move(job), plan, excess);
       plan = make_plan(job, ranks_per_node_);
@@ -164,8 +166,8 @@ class WeightChecker {
 }  // namespace
 
 Job without_warm_up(Job job) {
-  job.optimizer.sparse.warmup_steps = 0;
-  job.optimizer.sparse.density_schedule.clear();
+  set_option(job, "optimizer.warmup_steps", 0);
+  set_option(job, "optimizer.density_schedule", {});
   return job;
 }
 
@@ -175,9 +177,9 @@ bool uses_tensor_files(const RunOptions& options) {
 
 void require_checkable(const Job& job, const Plan& plan, const RunOptions& options) {
   if (!uses_tensor_files(options)) return;
-  if (job.optimizer.kind == OptimizerKind::none)
+  if (job.optimizer.kind->plan == nullptr)
     throw InputError("optimizer.kind is none, so no weights are updated or compared; leave out the tensor files");
-  if (excess_of(job, plan) <= 1) return;
+  if (excess_of(plan) <= 1) return;
   throw InputError(fmt::format(
       "the reference of a sparse scheme follows every rank's whole model, which on {} rank{} may have {} elements; "
       "leave out the tensor files, so that the model can be shrunk, or give them to `stepcast run`",

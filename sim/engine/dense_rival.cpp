@@ -5,6 +5,7 @@
 #include "sim/base/units.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/plan/planner.hpp"
+#include "sim/plan/sparse/schemes.hpp"
 
 namespace stepcast {
 namespace {
@@ -28,10 +29,10 @@ Plan plan_in_model_type(const Job& job, const Cluster& cluster) {
 }  // namespace
 
 double dense_step_seconds(Job job, const Cluster& cluster) {
-  job.optimizer.sparse.scheme = SparseScheme::dense;
+  job.optimizer.as<SparseOptions>().scheme = SparseScheme::dense;
   Simulator simulator(job, cluster);
   const double in_own_groups = simulator.predict(plan_in_model_type(job, cluster)).seconds;
-  job.optimizer.sparse.merge_elements = ddp_bucket_bytes / bytes_of(job.training.model_type());
+  job.optimizer.as<SparseOptions>().merge_elements = ddp_bucket_bytes / bytes_of(job.training.model_type());
   return std::min(in_own_groups, simulator.predict(plan_in_model_type(job, cluster)).seconds);
 }
 

@@ -6,6 +6,7 @@
 #include "sim/cluster/cluster.hpp"
 #include "sim/cost/constants.hpp"
 #include "sim/engine/prediction.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/job.hpp"
 #include "sim/plan/plan.hpp"
 #include "sim/timeline/timeline.hpp"
@@ -53,7 +54,7 @@ class Simulator {
 /// it refuses that value.
 inline bool needs_single_queue(const Job& job, const Gpu& gpu) {
   return job.parallel.tp * job.parallel.cp > 1 && gpu.generation < GpuGeneration::blackwell &&
-         job.optimizer.kind != OptimizerKind::fsdp;
+         !job.optimizer.kind->shards_weights;
 }
 
 /// Plans and predicts a valid job.

@@ -15,8 +15,6 @@
 namespace stepcast {
 namespace {
 
-using enum OptimizerKind;
-
 using spelling::Spelling;
 using spelling::Spellings;
 
@@ -30,7 +28,7 @@ std::string python_text(const Value& value) {
 
 /// Apex takes two process groups where a job has a size.
 void spell_process_groups(const Job& job, Spellings& out) {
-  const int size = job.optimizer.adam.distributed_size;
+  const auto size = static_cast<int>(get_option(job, "optimizer.distributed_size").number());
   const bool whole = size == 0 || size == job.replica_count();
   const std::string shards = fmt::format("torch.distributed.new_subgroups({})[0]", size);
   const std::string copies =
@@ -42,23 +40,23 @@ void spell_process_groups(const Job& job, Spellings& out) {
 
 Spellings constructor_spellings(const Job& job) {
   Spellings out;
-  const OptimizerKind kind = job.optimizer.kind;
-  if (kind == ddp)
+  const std::string_view kind = job.optimizer.name();
+  if (kind == "ddp")
     return {{"optimizer.bucket_cap_mb", "bucket_cap_mb", plain_text(get_option(job, "optimizer.bucket_cap_mb"))}};
-  if (kind != lamb && kind != adam && kind != adam_2022) return out;
+  if (kind != "lamb" && kind != "adam" && kind != "adam-2022") return out;
   for (const JobKey& key : job_keys()) {
     if (key.section() != "optimizer" || !key.applies_to(job) || is_listed(key.short_name(), "kind distributed_size"))
       continue;
     out.push_back({key.name, std::string(key.short_name()), python_text(key.field.write(job))});
   }
   // Under model parallelism the groups depend on the user's own rank layout.
-  if (kind != lamb && job.replica_count() == job.cluster.gpus) spell_process_groups(job, out);
+  if (kind != "lamb" && job.replica_count() == job.cluster.gpus) spell_process_groups(job, out);
   return out;
 }
 
-bool offers(Framework framework, OptimizerKind kind) {
-  const bool common = kind == megatron || kind == ddp || kind == fsdp;
-  return framework == Framework::nemo ? common || kind == nemo_adam : framework == Framework::megatron_lm && common;
+bool offers(Framework framework, std::string_view kind) {
+  const bool common = kind == "megatron" || kind == "ddp" || kind == "fsdp";
+  return framework == Framework::nemo ? common || kind == "nemo-adam" : framework == Framework::megatron_lm && common;
 }
 
 /// Where the user makes a change.
@@ -73,13 +71,13 @@ struct Home {
 };
 
 Home home_of(const JobDraft& draft, const Job& job) {
-  const OptimizerKind kind = job.optimizer.kind;
+  const std::string_view kind = job.optimizer.name();
   if (offers(draft.framework, kind)) return {draft.framework, &draft.launch};
   if (const auto release = job.training.release) {
     const Framework named = is_nemo(*release) ? Framework::nemo : Framework::megatron_lm;
     if (offers(named, kind)) return {named};
   }
-  return {kind == nemo_adam ? Framework::nemo : kind == megatron ? Framework::megatron_lm : Framework::none};
+  return {kind == "nemo-adam" ? Framework::nemo : kind == "megatron" ? Framework::megatron_lm : Framework::none};
 }
 
 Spellings spellings_of(const Home& home, const Job& job) {
@@ -116,10 +114,10 @@ bool needs_edit(const Home& home, const Spelling& wanted, const Value& before,
   return (moves || restated || may_follow) && !says(stated->second, wanted);
 }
 
-std::string target_of(Framework framework, OptimizerKind kind) {
+std::string target_of(Framework framework, std::string_view kind) {
   if (framework != Framework::none) return framework == Framework::nemo ? "NeMo overrides" : "Megatron-LM flags";
-  if (kind == ddp) return "DistributedDataParallel arguments";
-  return kind == lamb ? "DistributedFusedLAMB arguments" : "DistributedFusedAdam arguments";
+  if (kind == "ddp") return "DistributedDataParallel arguments";
+  return kind == "lamb" ? "DistributedFusedLAMB arguments" : "DistributedFusedAdam arguments";
 }
 
 void add_edit(const Home& home, const Spelling& wanted, FrameworkChange& change) {
@@ -140,7 +138,7 @@ void add_edit(const Home& home, const Spelling& wanted, FrameworkChange& change)
 
 FrameworkChange framework_change(const JobDraft& draft, const Job& before, const Job& after) {
   const Home home = home_of(draft, after);
-  FrameworkChange change{.target = target_of(home.framework, after.optimizer.kind)};
+  FrameworkChange change{.target = target_of(home.framework, after.optimizer.name())};
   const std::vector<OptionChange> options = changed_options(before, after);
   const Spellings old = spellings_of(home, before);
   const Spellings wanted = spellings_of(home, after);

@@ -8,8 +8,6 @@
 namespace stepcast::spelling {
 namespace {
 
-using enum OptimizerKind;
-
 void spell_pipeline(const Job& job, const LaunchFile& file, Spellings& out) {
   const Parallel& split = job.parallel;
   const bool interleaved = split.vpp > 1;
@@ -32,26 +30,26 @@ void spell_pipeline(const Job& job, const LaunchFile& file, Spellings& out) {
     return;
   }
   out.push_back({"parallel.p2p_overlap", "--no-overlap-p2p-communication", only_if(!split.p2p_overlap), pipeline_keys});
-  if (job.optimizer.kind != megatron) return;
+  if (job.optimizer.name() != "megatron") return;
   out.push_back({"optimizer.align_param_gather", "--no-align-param-gather",
-                 only_if(!job.optimizer.megatron.align_param_gather), pipeline_keys});
+                 only_if(!is_on(job, "optimizer.align_param_gather")), pipeline_keys});
 }
 
 void spell_gradients(const Job& job, Spellings& out) {
-  const bool sharded = job.optimizer.kind == megatron;
-  const AdamOptions& replicated = job.optimizer.adam;
+  const bool sharded = job.optimizer.name() == "megatron";
   const char* key = sharded ? "optimizer.grad_reduce_in_fp32" : "optimizer.grad_sync_dtype";
-  const bool wide = sharded ? job.optimizer.megatron.grad_reduce_in_fp32 : replicated.grad_sync_dtype == DType::fp32;
+  const bool wide =
+      sharded ? is_on(job, "optimizer.grad_reduce_in_fp32") : get_option(job, "optimizer.grad_sync_dtype") == "fp32";
   const DType type = job.training.model_type();
   const char* widens = "--accumulate-allreduce-grads-in-fp32";
   if (type == DType::bf16) out.push_back({key, "--grad-reduce-in-bf16", only_if(!wide)});
   if (type == DType::bf16 && !wide) out.push_back({key, widens, Value(), key});
   if (type == DType::fp16) out.push_back({key, widens, only_if(wide)});
-  if (job.optimizer.kind != ddp) return;
-  const bool by_size = job.optimizer.megatron.num_buckets == 0;
-  const auto elements = std::llround(replicated.bucket_cap_mb * mebibyte / bytes_of(replicated.grad_sync_dtype));
+  if (job.optimizer.name() != "ddp") return;
+  const bool by_size = get_option(job, "optimizer.num_buckets").is_null();
+  const auto elements = std::llround(get_option(job, "optimizer.bucket_cap_mb").number() * mebibyte / (wide ? 4 : 2));
   out.push_back({"optimizer.bucket_cap_mb", "--ddp-bucket-size", only_if(by_size, elements),
-                 replicated.overlap_grad_sync ? split_keys : "", default_megatron_bucket_size(job)});
+                 is_on(job, "optimizer.overlap_grad_sync") ? split_keys : "", default_megatron_bucket_size(job)});
 }
 
 void spell_experts(const Job& job, Spellings& out) {
@@ -69,19 +67,19 @@ void spell_rivals(const Job& job, Spellings& out) {
   for (const char* flag : {"--recompute-activations", "--checkpoint-activations"}) {
     out.push_back({"training.recompute", flag, Value(), "training.recompute*"});
   }
-  if (job.optimizer.kind == megatron && job.optimizer.megatron.delay_grad_reduce) {
+  if (job.optimizer.name() == "megatron" && is_on(job, "optimizer.delay_grad_reduce")) {
     out.push_back(
         {"optimizer.delay_grad_reduce", "--disable-align-grad-reduce", Value(), "optimizer.delay_grad_reduce"});
   }
 }
 
 void add_optimizer_rules(RuleList& rules) {
-  const auto options = [](const Job& job) -> const MegatronOptions& { return job.optimizer.megatron; };
   constexpr std::string_view instances = "optimizer.num_distributed_optimizer_instances";
   constexpr std::string_view gradient_type = "optimizer.grad_reduce_in_fp32 optimizer.grad_sync_dtype";
   rules.needs("--overlap-param-gather-with-optimizer-step", "both overlaps and an interleaved pipeline",
-              [=](const Job& job) {
-                return options(job).overlap_param_gather && options(job).overlap_grad_reduce && job.parallel.vpp > 1;
+              [](const Job& job) {
+                return is_on(job, "optimizer.overlap_param_gather") && is_on(job, "optimizer.overlap_grad_reduce") &&
+                       job.parallel.vpp > 1;
               });
   // It reduces each chunk in one call.
   rules.fixes("--overlap-param-gather-with-optimizer-step", "optimizer.bucket_size");
@@ -104,7 +102,7 @@ void add_optimizer_rules(RuleList& rules) {
   rules.needs("--use-megatron-fsdp --use-custom-fsdp",
               "a multiple of its optimizer instances as the data-parallel size",
               [copies = rules.count("--num-distributed-optimizer-instances", 1)](const Job& job) {
-                return job.optimizer.kind == megatron || job.replica_count() % copies == 0;
+                return job.optimizer.name() == "megatron" || job.replica_count() % copies == 0;
               });
 }
 
@@ -161,7 +159,7 @@ void add_recompute_rules(RuleList& rules) {
 Spellings megatron_spellings(const Job& job, const LaunchFile& file) {
   Spellings out;
   for (const MegatronFlag& flag : megatron_flags) {
-    if (flag.kind && flag.kind != job.optimizer.kind) continue;
+    if (flag.kind && flag.kind != job.optimizer.name()) continue;
     Value value = stated_option(job, flag.job_key);
     if (flag.form != MegatronFlag::Form::value)
       value = only_if(value == Value(flag.form == MegatronFlag::Form::switches_on));

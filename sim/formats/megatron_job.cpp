@@ -73,7 +73,7 @@ class MegatronJob {
     read_precision();
     read_software();
     read_recompute();
-    const OptimizerKind kind = read_optimizer_kind();
+    const std::string_view kind = read_optimizer_kind();
     for (const MegatronFlag& flag : megatron_flags) {
       if (!flag.kind || flag.kind == kind) read_flag(flag);
     }
@@ -230,7 +230,7 @@ class MegatronJob {
     in_.copy("--recompute-num-layers", "training.recompute_layers");
   }
 
-  OptimizerKind read_optimizer_kind() {
+  std::string_view read_optimizer_kind() {
     const std::string key = "optimizer.kind";
     if (const std::string name = in_.word("--optimizer", key, "adam"); name != "adam") {
       in_.warn("--optimizer", fmt::format("--optimizer {} is modelled as Adam", name));
@@ -241,7 +241,7 @@ class MegatronJob {
       if (distributed)
         in_.reject("--use-torch-fsdp2", "--use-torch-fsdp2 excludes --use-distributed-optimizer; remove one");
       when("--torch-fsdp2-no-reshard-after-forward", "optimizer.sharding_strategy", "grad");
-      return OptimizerKind::fsdp;
+      return "fsdp";
     }
     for (const char* flag : {"--use-custom-fsdp", "--use-megatron-fsdp"}) {
       if (!in_.has(flag, key)) continue;
@@ -253,9 +253,9 @@ class MegatronJob {
       if (!sharded.starts_with("optim_grads")) continue;
       in_.derive(key, "fsdp", flag);
       in_.derive("optimizer.sharding_strategy", sharded == "optim_grads" ? "grad" : "full", flag);
-      return OptimizerKind::fsdp;
+      return "fsdp";
     }
-    return distributed ? OptimizerKind::megatron : OptimizerKind::ddp;
+    return distributed ? "megatron" : "ddp";
   }
 
   std::int64_t chunks_per_stage() {
@@ -277,7 +277,7 @@ class MegatronJob {
   }
 
   /// Megatron overlaps sends and aligns gathers by default, but only in an interleaved pipeline.
-  void read_interleaving(OptimizerKind kind) {
+  void read_interleaving(std::string_view kind) {
     const std::int64_t chunks = chunks_per_stage();
     const char* batched = "--no-overlap-p2p-communication";
     const bool overlaps = !in_.has(batched, "parallel.p2p_overlap");
@@ -288,20 +288,19 @@ class MegatronJob {
     }
     in_.derive("parallel.vpp", chunks, "--num-layers-per-virtual-pipeline-stage");
     in_.derive("parallel.p2p_overlap", overlaps, batched);
-    if (kind == OptimizerKind::megatron) in_.derive("optimizer.align_param_gather", aligns, "--no-align-param-gather");
+    if (kind == "megatron") in_.derive("optimizer.align_param_gather", aligns, "--no-align-param-gather");
   }
 
-  void read_gradient_sync(OptimizerKind kind) {
-    const std::string key =
-        kind == OptimizerKind::megatron ? "optimizer.grad_reduce_in_fp32" : "optimizer.grad_sync_dtype";
+  void read_gradient_sync(std::string_view kind) {
+    const std::string key = kind == "megatron" ? "optimizer.grad_reduce_in_fp32" : "optimizer.grad_sync_dtype";
     const bool narrow = in_.has("--grad-reduce-in-bf16", key) && type_ == DType::bf16;
     const bool wide_by_default = type_ == DType::bf16 && in_.word("--main-grads-dtype", key, "fp32") == "fp32";
     const bool wide = (in_.has("--accumulate-allreduce-grads-in-fp32", key) || wide_by_default) && !narrow;
-    if (kind != OptimizerKind::fsdp && in_.has("--ddp-num-buckets", "") && in_.has("--ddp-bucket-size", "")) {
+    if (kind != "fsdp" && in_.has("--ddp-num-buckets", "") && in_.has("--ddp-bucket-size", "")) {
       in_.reject("--ddp-num-buckets", "--ddp-num-buckets excludes --ddp-bucket-size; remove one");
     }
     const char* cause = narrow ? "--grad-reduce-in-bf16" : "--bf16";
-    if (kind == OptimizerKind::megatron) {
+    if (kind == "megatron") {
       in_.derive(key, wide, cause);
       for (const char* flag : {"--no-delay-grad-reduce", "--disable-align-grad-reduce"}) {
         when(flag, "optimizer.delay_grad_reduce", false);
@@ -311,7 +310,7 @@ class MegatronJob {
     }
     const DType type = wide ? DType::fp32 : type_;
     in_.derive(key, name_of(type), cause);
-    if (kind == OptimizerKind::ddp) read_replicated_buckets(type);
+    if (kind == "ddp") read_replicated_buckets(type);
   }
 
   void read_replicated_buckets(DType type) {

@@ -7,73 +7,70 @@
 namespace stepcast::spelling {
 namespace {
 
-using enum OptimizerKind;
-
 /// Whether the replicated optimizer can reduce during the backward pass, under O2.
 bool can_reduce_early(const Job& job) {
   return job.parallel.pp == 1 && !job.parallel.sequence_parallel && job.training.precision != Precision::fp32;
 }
 
 bool has_smaller_groups(const Job& job) {
-  const int size = job.optimizer.adam.distributed_size;
+  const double size = get_option(job, "optimizer.distributed_size").number();
   return size > 0 && size != job.replica_count();
 }
 
 void spell_optimizer(const Job& job, Spellings& out) {
-  const OptimizerKind kind = job.optimizer.kind;
-  const AdamOptions& options = job.optimizer.adam;
+  const std::string_view kind = job.optimizer.name();
   for (const std::string name : nemo_apex_options) {
-    if (kind != nemo_adam) break;
+    if (kind != "nemo-adam") break;
     const bool implied = name == "distributed_size" && !has_smaller_groups(job);
     out.push_back(
         {"optimizer." + name, "model.optim." + name, only_if(!implied, stated_option(job, "optimizer." + name))});
   }
   restate(out, "model.optim.distributed_size", split_keys);
   // Apex overlaps gradients by default, but NeMo's own check reads an absent key as false.
-  if (kind == megatron ? job.optimizer.megatron.overlap_param_gather : options.overlap_param_sync) {
+  if (kind == "megatron" ? is_on(job, "optimizer.overlap_param_gather") : is_on(job, "optimizer.overlap_param_sync")) {
     restate(out, "model.optim.overlap_grad_sync", "optimizer.* parallel.* batch.* training.*", false);
   }
-  if (kind == megatron) {
-    const DType type = job.optimizer.megatron.grad_reduce_in_fp32 ? DType::fp32 : DType::bf16;
+  if (kind == "megatron") {
+    const DType type = is_on(job, "optimizer.grad_reduce_in_fp32") ? DType::fp32 : DType::bf16;
     out.push_back({"optimizer.grad_reduce_in_fp32", "model.optim.grad_sync_dtype", name_of(type)});
   }
-  if (kind == ddp) {
+  if (kind == "ddp") {
     out.push_back({"optimizer.overlap_grad_sync", can_reduce_early(job) ? "model.async_grad_allreduce" : "",
-                   options.overlap_grad_sync});
+                   is_on(job, "optimizer.overlap_grad_sync")});
   }
-  if (kind != fsdp) return;
+  if (kind != "fsdp") return;
   // This one takes Lightning's names of precisions.
-  const DType type = options.grad_sync_dtype;
+  const Value type = get_option(job, "optimizer.grad_sync_dtype");
   std::ranges::find(out, "model.fsdp_grad_reduce_dtype", &Spelling::name)->value =
-      type == DType::bf16 ? Value("bf16") : Value(8 * bytes_of(type));
+      type == "bf16" ? type : Value(type == "fp16" ? 16 : 32);
 }
 
 void add_optimizer_rules(RuleList& rules, const Job& own, bool o2) {
-  const auto options = [](const Job& job) -> const AdamOptions& { return job.optimizer.adam; };
-  if (own.optimizer.kind == nemo_adam) {
-    rules.require("NeMo takes overlap_param_sync only with overlap_grad_sync",
-                  [=](const Job& job) { return !options(job).overlap_param_sync || options(job).overlap_grad_sync; });
+  if (own.optimizer.name() == "nemo-adam") {
+    rules.require("NeMo takes overlap_param_sync only with overlap_grad_sync", [=](const Job& job) {
+      return !is_on(job, "optimizer.overlap_param_sync") || is_on(job, "optimizer.overlap_grad_sync");
+    });
     rules.require("NeMo needs contiguous_grad_buffer under megatron_amp_O2",
-                  [=](const Job& job) { return !o2 || options(job).contiguous_grad_buffer; });
+                  [=](const Job& job) { return !o2 || is_on(job, "optimizer.contiguous_grad_buffer"); });
     rules.require(
         "NeMo cuts the optimizer's groups from all ranks, which is wrong under tensor or pipeline parallelism",
         [=](const Job& job) {
-          const bool cut = has_smaller_groups(job) || options(job).distribute_within_nodes;
+          const bool cut = has_smaller_groups(job) || is_on(job, "optimizer.distribute_within_nodes");
           return !cut || job.replica_count() == job.cluster.gpus;
         });
     if (own.training.release == Release::nemo_2_3) {
       rules.keep("NeMo has distributed_size only from 2.5", "optimizer.distributed_size");
     }
   }
-  if (own.optimizer.kind == ddp && !o2) {
+  if (own.optimizer.name() == "ddp" && !o2) {
     rules.keep("without megatron_amp_O2, NeMo reduces all gradients after the backward pass", "optimizer.*");
   }
-  if (own.optimizer.kind == ddp) {
+  if (own.optimizer.name() == "ddp") {
     rules.require("NeMo reduces after the backward pass under pipeline or sequence parallelism",
-                  [=](const Job& job) { return !options(job).overlap_grad_sync || can_reduce_early(job); });
+                  [=](const Job& job) { return !is_on(job, "optimizer.overlap_grad_sync") || can_reduce_early(job); });
   }
   rules.require("NeMo refuses hybrid sharding", [=](const Job& job) {
-    return job.optimizer.kind != fsdp || options(job).sharding_strategy != ShardingStrategy::hybrid;
+    return job.optimizer.name() != "fsdp" || get_option(job, "optimizer.sharding_strategy") != "hybrid";
   });
   constexpr std::string_view with_step = "model.optim.overlap_param_gather_with_optimizer_step";
   rules.fixes(with_step, "optimizer.overlap_* optimizer.bucket_size");
@@ -92,7 +89,7 @@ void add_layout_rules(RuleList& rules, const Job& own, bool o2, bool on_core) {
                   [](const Job& job) { return !splits_with_embedding_and_loss(job); });
   }
   rules.fixes("model.use_loss_mask", "parallel.sequence_parallel");
-  if (own.optimizer.kind == fsdp) rules.fixes("model.fsdp_sharded_checkpoint", "parallel.tp");
+  if (own.optimizer.name() == "fsdp") rules.fixes("model.fsdp_sharded_checkpoint", "parallel.tp");
   rules.fixes("model.num_layers_in_first_pipeline_stage model.num_layers_in_last_pipeline_stage model.cpu_offloading",
               pipeline_keys);
   rules.fixes("model.use_tp_pp_dp_mapping model.expert_tensor_parallel_size", "parallel.*");
@@ -111,7 +108,7 @@ void add_layout_rules(RuleList& rules, const Job& own, bool o2, bool on_core) {
 Spellings nemo_spellings(const Job& job) {
   Spellings out;
   for (const NemoKey& key : nemo_keys) {
-    if (!key.kind || key.kind == job.optimizer.kind)
+    if (!key.kind || key.kind == job.optimizer.name())
       out.push_back({key.job_key, std::string(key.path), stated_option(job, key.job_key)});
   }
   restate(out, "model.sequence_parallel model.ub_tp_comm_overlap", "parallel.tp parallel.sequence_parallel", false);
@@ -133,13 +130,14 @@ Spellings nemo_spellings(const Job& job) {
 
 FrameworkRules nemo_rules(const Job& own, const LaunchFile& file, bool has_file) {
   RuleList rules(own, file);
-  const bool o2 = has_file ? !rules.given("model.megatron_amp_o2").empty() && own.optimizer.kind != fsdp
+  const bool o2 = has_file ? !rules.given("model.megatron_amp_o2").empty() && own.optimizer.name() != "fsdp"
                            : own.training.precision != Precision::fp32;
   rules.add_core_rules("model.override_vocab_size");
   add_optimizer_rules(rules, own, o2);
   add_layout_rules(rules, own, o2, !has_file || !rules.given("model.mcore_gpt").empty());
   return std::move(rules).take([could = can_reduce_early(own)](Job& job) {
-    if (job.optimizer.kind == ddp && could && !can_reduce_early(job)) job.optimizer.adam.overlap_grad_sync = false;
+    if (job.optimizer.name() == "ddp" && could && !can_reduce_early(job))
+      set_option(job, "optimizer.overlap_grad_sync", false);
   });
 }
 

@@ -56,7 +56,7 @@ class NemoJob {
     read_software();
     read_release();
     read_recompute();
-    const OptimizerKind kind = read_optimizer_kind();
+    const std::string_view kind = read_optimizer_kind();
     for (const NemoKey& key : nemo_keys) {
       if (!key.kind || key.kind == kind) in_.copy(key.path, key.job_key);
     }
@@ -190,45 +190,45 @@ class NemoJob {
     in_.copy(layers, "training.recompute_layers");
   }
 
-  OptimizerKind read_optimizer_kind() {
+  std::string_view read_optimizer_kind() {
     if (!in_.has("model.optim.name", "optimizer.kind")) {
       in_.warn("model.optim.name", "the file names no optimizer, so fused_adam is assumed; is it cut short?");
     }
     const std::string name = in_.word("model.optim.name", "optimizer.kind", "fused_adam");
-    OptimizerKind kind = name == "distributed_fused_adam"    ? OptimizerKind::nemo_adam
-                         : name == "mcore_distributed_optim" ? OptimizerKind::megatron
-                                                             : OptimizerKind::ddp;
-    if (kind == OptimizerKind::ddp && !is_listed(name, "fused_adam adam adamw megatron_fused_adam")) {
+    std::string_view kind = name == "distributed_fused_adam"    ? "nemo-adam"
+                            : name == "mcore_distributed_optim" ? "megatron"
+                                                                : "ddp";
+    if (kind == "ddp" && !is_listed(name, "fused_adam adam adamw megatron_fused_adam")) {
       in_.warn("model.optim.name", fmt::format("the optimizer {} is modelled as a replicated Adam", name));
     }
     if (in_.flag("model.fsdp", "optimizer.kind")) {
-      if (kind != OptimizerKind::ddp) {
+      if (kind != "ddp") {
         in_.reject("model.fsdp", fmt::format("model.fsdp excludes {}; set model.optim.name=fused_adam", name));
       }
-      kind = OptimizerKind::fsdp;
+      kind = "fsdp";
     }
-    in_.derive("optimizer.kind", name_of(kind), kind == OptimizerKind::fsdp ? "model.fsdp" : "model.optim.name");
+    in_.derive("optimizer.kind", kind, kind == "fsdp" ? "model.fsdp" : "model.optim.name");
     return kind;
   }
 
-  void read_optimizer(OptimizerKind kind) {
+  void read_optimizer(std::string_view kind) {
     for (const char* name : {"lr", "betas", "eps", "weight_decay", "bias_correction", "adam_w_mode"}) {
       in_.copy_if_known(fmt::format("model.optim.{}", name), fmt::format("optimizer.{}", name));
     }
     in_.copy("trainer.gradient_clip_val", "optimizer.max_grad_norm");
-    if (kind == OptimizerKind::megatron) read_megatron_optimizer();
-    if (kind == OptimizerKind::ddp) read_replicated_optimizer();
+    if (kind == "megatron") read_megatron_optimizer();
+    if (kind == "ddp") read_replicated_optimizer();
     for (const char* name : nemo_apex_options) {
       const std::string path = fmt::format("model.optim.{}", name);
       const bool shared = is_listed(name, "bucket_cap_mb overlap_grad_sync grad_sync_dtype");
-      if (kind == OptimizerKind::megatron && is_listed(name, "overlap_* grad_sync_dtype")) continue;
-      if (kind == OptimizerKind::nemo_adam || kind == OptimizerKind::megatron || !shared) {
+      if (kind == "megatron" && is_listed(name, "overlap_* grad_sync_dtype")) continue;
+      if (kind == "nemo-adam" || kind == "megatron" || !shared) {
         in_.copy(path, fmt::format("optimizer.{}", name));  // Resolving the job warns of those without effect.
       } else if (in_.find(path, "")) {
         in_.warn(path, path + " has no effect without a distributed optimizer");
       }
     }
-    if (kind != OptimizerKind::megatron) in_.copy("model.optim.ddp_bucket_size", "optimizer.bucket_size");
+    if (kind != "megatron") in_.copy("model.optim.ddp_bucket_size", "optimizer.bucket_size");
   }
 
   void read_megatron_optimizer() {

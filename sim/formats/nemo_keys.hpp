@@ -4,15 +4,13 @@
 #include <optional>
 #include <string_view>
 
-#include "sim/job/optimizer.hpp"
-
 namespace stepcast {
 
 /// A job key that is a NeMo key under another name. The reader and the writer of overrides both go by this table.
 struct NemoKey {
   const char* job_key;
   std::string_view path;
-  std::optional<OptimizerKind> kind;  ///< The only optimizer that reads it.
+  std::optional<std::string_view> kind;  ///< The only optimizer that reads it.
 };
 
 inline constexpr auto nemo_keys = std::to_array<NemoKey>({
@@ -28,20 +26,18 @@ inline constexpr auto nemo_keys = std::to_array<NemoKey>({
     {"batch.micro", "model.micro_batch_size"},
     {"batch.global", "model.global_batch_size"},
     {"training.fp32_residual_connection", "model.fp32_residual_connection"},
-    {"optimizer.distributed_adam_bucket_merge_size", "model.distributed_adam_bucket_merge_size",
-     OptimizerKind::nemo_adam},
-    {"optimizer.with_fp32_embedding_grads", "model.with_fp32_embedding_grads", OptimizerKind::nemo_adam},
-    {"optimizer.bucket_size", "model.optim.ddp_bucket_size", OptimizerKind::megatron},
-    {"optimizer.overlap_grad_reduce", "model.optim.overlap_grad_sync", OptimizerKind::megatron},
-    {"optimizer.overlap_param_gather", "model.optim.overlap_param_sync", OptimizerKind::megatron},
-    {"optimizer.align_param_gather", "model.optim.align_param_gather", OptimizerKind::megatron},
-    {"optimizer.delay_grad_reduce", "model.optim.align_grad_reduce", OptimizerKind::megatron},
-    {"optimizer.average_in_collective", "model.optim.average_in_collective", OptimizerKind::megatron},
-    {"optimizer.num_distributed_optimizer_instances", "model.optim.num_distributed_optimizer_instances",
-     OptimizerKind::megatron},
-    {"optimizer.bucket_cap_mb", "model.grad_allreduce_chunk_size_mb", OptimizerKind::ddp},
-    {"optimizer.sharding_strategy", "model.fsdp_sharding_strategy", OptimizerKind::fsdp},
-    {"optimizer.grad_sync_dtype", "model.fsdp_grad_reduce_dtype", OptimizerKind::fsdp},
+    {"optimizer.distributed_adam_bucket_merge_size", "model.distributed_adam_bucket_merge_size", "nemo-adam"},
+    {"optimizer.with_fp32_embedding_grads", "model.with_fp32_embedding_grads", "nemo-adam"},
+    {"optimizer.bucket_size", "model.optim.ddp_bucket_size", "megatron"},
+    {"optimizer.overlap_grad_reduce", "model.optim.overlap_grad_sync", "megatron"},
+    {"optimizer.overlap_param_gather", "model.optim.overlap_param_sync", "megatron"},
+    {"optimizer.align_param_gather", "model.optim.align_param_gather", "megatron"},
+    {"optimizer.delay_grad_reduce", "model.optim.align_grad_reduce", "megatron"},
+    {"optimizer.average_in_collective", "model.optim.average_in_collective", "megatron"},
+    {"optimizer.num_distributed_optimizer_instances", "model.optim.num_distributed_optimizer_instances", "megatron"},
+    {"optimizer.bucket_cap_mb", "model.grad_allreduce_chunk_size_mb", "ddp"},
+    {"optimizer.sharding_strategy", "model.fsdp_sharding_strategy", "fsdp"},
+    {"optimizer.grad_sync_dtype", "model.fsdp_grad_reduce_dtype", "fsdp"},
 });
 
 /// With both, the embedding and the loss each take a layer's place in the pipeline.

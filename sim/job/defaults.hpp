@@ -9,14 +9,14 @@ namespace stepcast {
 /// Gives the keys that `draft` leaves out the defaults that depend on other keys, and notes those that matter most.
 void fill_defaults(Job& job, const JobDraft& draft, Notes& notes);
 
-/// The bucket size in force, in elements and in bytes. Empty for an optimizer that has no such setting.
-std::string describe_bucket_size(const Job& job);
+/// Safe before the rules have been checked; 0 where there are too few GPUs, or none.
+std::int64_t unchecked_data_parallel_size(const Job& job);
 
 /// Warns of each stated key that belongs to another kind of optimizer or model.
 void warn_of_unread_keys(const Job& job, const JobDraft& draft, Notes& notes);
 
 /// Warns of each setting that this job's other settings leave without effect. Those that the frameworks switch off
 /// on their own are switched off.
-void settle_idle_settings(Job& job, Notes& notes);
+void settle_idle_settings(Job& job, const JobDraft& draft, Notes& notes);
 
 }  // namespace stepcast

@@ -6,18 +6,18 @@
 
 #include "sim/base/document.hpp"
 #include "sim/base/text.hpp"
-#include "sim/job/keys.hpp"
+#include "sim/job/descriptor.hpp"
 
 namespace stepcast {
 namespace {
 
 void add_to(JobDraft& draft, Setting setting) {
-  if (is_job_section(setting.key)) {
+  if (draft.keys->is_section(setting.key)) {
     if (setting.value.is_null()) return;
     for (Setting& member : setting.members()) add_to(draft, std::move(member));
     return;
   }
-  const std::string& key = job_key_of(setting).name;
+  const std::string& key = draft.keys->key_of(setting).name;
   if (draft.entries.contains(key)) throw InputError(setting.origin, key + " is given twice; remove one");
   draft.set(key, std::move(setting.value), std::move(setting.origin));
 }
@@ -29,8 +29,11 @@ void append(std::vector<std::string>& notes, const std::vector<std::string>& mor
 /// Files that 0.1.0 saved name no release. Their default bucket, the library's, differs under context parallelism.
 void keep_meaning_of_saved_file(JobDraft& draft, const std::string& source) {
   const Setting* kind = draft.find("optimizer.kind");
+  const auto is_megatrons = [&](const OptimizerDescriptor* known) {
+    return known->framework == Framework::megatron_lm && kind->value == Value(known->name);
+  };
   const Setting* context = draft.find("parallel.cp");
-  if (draft.find("training.release") || !kind || kind->value != Value("megatron")) return;
+  if (draft.find("training.release") || !kind || std::ranges::none_of(draft.keys->kinds(), is_megatrons)) return;
   if (!context || context->value == Value(1)) return;
   draft.assume("training.release", "megatron-core-0.13", {source}, "the file has a version, and names no release");
 }

@@ -39,6 +39,7 @@ struct JobDraft {
   Notes notes;
   Framework framework = Framework::none;
   LaunchFile launch;
+  const KeyTable* keys = &built_in_keys();  ///< With the kinds that `optimizer.kind` may name.
 
   void set(const std::string& key, Value value, Origin origin);
   void assume(const std::string& key, Value value, Origin origin, std::string reason);

@@ -48,7 +48,7 @@ Field positive(Place<double> place, double most) {
 Field choice(std::vector<std::string> names, std::function<void(Job&, std::size_t)> set,
              std::function<std::size_t(const Job&)> get) {
   std::string schema = fmt::format(R"({{"enum": {}}})", to_json(names));
-  auto reset = [set, first = get(Job{})](Job& job) { set(job, first); };
+  auto reset = [set, get](Job& job) { set(job, get(blank_job(*job.optimizer.kind))); };
   auto read = [names, set = std::move(set)](Job& job, const Setting& setting) { set(job, setting.choice(names)); };
   auto write = [names = std::move(names), get = std::move(get)](const Job& job) { return Value(names.at(get(job))); };
   return {std::move(read), std::move(write), std::move(schema), std::move(reset)};

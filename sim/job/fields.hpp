@@ -24,9 +24,12 @@ const T& peek(Place<T> place, const Job& job) {
   return place(const_cast<Job&>(job));
 }
 
+/// The plain defaults of a job with that kind of optimizer.
+inline Job blank_job(const OptimizerDescriptor& kind) { return {.optimizer = Optimizer(kind)}; }
+
 template <class T>
 std::function<void(Job&)> resetter(Place<T> place) {
-  return [place](Job& job) { place(job) = peek(place, Job{}); };
+  return [place](Job& job) { place(job) = peek(place, blank_job(*job.optimizer.kind)); };
 }
 
 Field flag(Place<bool> place);
@@ -68,8 +71,7 @@ inline constexpr std::int64_t max_global_batch = std::int64_t{1} << 40;
 void add_model_keys(std::vector<JobKey>& keys);
 /// `cluster`, `parallel`, `batch` and `training`.
 void add_run_keys(std::vector<JobKey>& keys);
-void add_optimizer_keys(std::vector<JobKey>& keys);
-void add_sparse_keys(std::vector<JobKey>& keys);
+void add_optimizer_keys(std::vector<JobKey>& keys, const std::vector<const OptimizerDescriptor*>& kinds);
 void add_environment_keys(std::vector<JobKey>& keys);
 
 }  // namespace stepcast::fields

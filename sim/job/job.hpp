@@ -206,6 +206,10 @@ struct Environment {
   std::optional<bool> nccl_collnet_enable;
 };
 
+class KeyTable;
+/// The keys of all kinds of optimizer that stepcast has. sim/optimizers defines it.
+const KeyTable& built_in_keys();
+
 /// Everything that the user asked for, with the defaults filled in. See docs/job-file.md.
 struct Job {
   Model model;
@@ -215,6 +219,7 @@ struct Job {
   Training training;
   Optimizer optimizer;
   Environment env;
+  const KeyTable* keys = &built_in_keys();
 
   int data_parallel_size() const { return cluster.gpus / (parallel.tp * parallel.cp * parallel.pp); }
   /// How many ranks hold the same weights, and so reduce their gradients together.

@@ -1,15 +1,11 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
-#include <string>
-#include <vector>
-
-#include "sim/base/dtype.hpp"
+#include <memory>
+#include <string_view>
+#include <utility>
 
 namespace stepcast {
-
-enum class OptimizerKind { lamb, adam, adam_2022, nemo_adam, megatron, ddp, fsdp, sparse, none };
 
 /// The arithmetic of one update, which no layout changes.
 struct Hyperparameters {
@@ -24,118 +20,62 @@ struct Hyperparameters {
   bool use_nvlamb = false;     ///< LAMB only.
 };
 
-// Options keep their upstream names and defaults.
+/// A value of any kind's options type, which is plain data. It can also be read as one of that type's bases.
+class AnyOptions {
+ public:
+  AnyOptions() = default;
+  template <class Options>
+  explicit AnyOptions(Options options) : held_(std::make_unique<Held<Options>>(std::move(options))) {}
+  AnyOptions(const AnyOptions& other) : held_(other.held_ ? other.held_->copy() : nullptr) {}
+  AnyOptions(AnyOptions&&) = default;
+  AnyOptions& operator=(AnyOptions other) {
+    held_ = std::move(other.held_);
+    return *this;
+  }
+  ~AnyOptions() = default;
 
-struct LambOptions {
-  bool overlap_reductions = true;
-  int dwu_group_size = 0;  ///< 0 or less: one node's GPUs.
-  int dwu_num_blocks = 4;
-  int dwu_num_chunks = 4;
-  int dwu_num_rs_pg = 1;
-  int dwu_num_ar_pg = 4;
-  int dwu_num_ag_pg = 0;
-  bool full_ar = false;
-  bool clip_after_ar = true;
-  bool fused_norm = false;
-  bool fuse_scale = false;
-  bool e5m2_allgather = false;
-  bool set_param_views_to_flat_buffer = false;
-  std::vector<std::string> param_order;  ///< Tensor names, or their registration numbers.
-  bool skip_allgather = false;
-  int nccl_allgather_channels = 0;
-  bool step_supports_amp_scaling = true;
-  bool verbose = false;
+  /// Null where the options are another kind's.
+  template <class Options>
+  const Options* find() const {
+    return dynamic_cast<const Options*>(held_.get());
+  }
+  template <class Options>
+  const Options& as() const {
+    return dynamic_cast<const Options&>(*held_);
+  }
+  template <class Options>
+  Options& as() {
+    return dynamic_cast<Options&>(*held_);
+  }
+
+ private:
+  struct Holder {
+    virtual ~Holder() = default;
+    virtual std::unique_ptr<Holder> copy() const = 0;
+  };
+  template <class Options>
+  struct Held final : Holder, Options {
+    explicit Held(Options options) : Options(std::move(options)) {}
+    std::unique_ptr<Holder> copy() const override { return std::make_unique<Held>(*this); }
+  };
+
+  std::unique_ptr<Holder> held_;
 };
 
-enum class ShardingStrategy { full, grad, hybrid };
+struct OptimizerDescriptor;
+/// For a job that names none. sim/optimizers defines it.
+const OptimizerDescriptor& default_optimizer();
 
-/// Apex's Adam in both schedules, and NeMo's subclass. `ddp` and `fsdp` read the options that they share with them.
-struct AdamOptions {
-  bool amsgrad = false;
-  DType dtype = DType::fp32;
-  DType grad_sync_dtype = DType::fp32;
-  DType param_sync_dtype = DType::fp32;
-  int distributed_size = 0;  ///< 0: every data-parallel rank.
-  bool average_grad_sync = true;
-  bool overlap_grad_sync = true;
-  bool overlap_param_sync = false;
-  double bucket_cap_mb = 100;
-  int pipeline_size = 2;
-  bool contiguous_grad_buffer = false;
-  bool contiguous_param_buffer = false;
-  bool store_params = true;
-  bool store_param_remainders = false;
-  bool with_scaled_states = false;
-  bool nccl_ub = false;
-  bool capturable = false;
-  bool fused_grad_copy = false;
-  bool distribute_within_nodes = false;
-  bool disable_distributed_parameters = false;
-  int distributed_adam_bucket_merge_size = 1;
-  bool with_fp32_embedding_grads = true;
-  ShardingStrategy sharding_strategy = ShardingStrategy::full;  ///< `fsdp` only.
-};
+struct Optimizer : AnyOptions {
+  Optimizer() : Optimizer(default_optimizer()) {}
+  /// With the kind's plain defaults.
+  explicit Optimizer(const OptimizerDescriptor& descriptor);
 
-struct MegatronOptions {
-  std::int64_t bucket_size = 0;  ///< Elements. 0: the default for the data-parallel size.
-  bool overlap_grad_reduce = false;
-  bool overlap_param_gather = false;
-  bool align_param_gather = false;
-  bool delay_grad_reduce = true;  ///< The pipeline schedule, not the backward pass, starts the reductions.
-  bool grad_reduce_in_fp32 = false;
-  bool average_in_collective = false;
-  int num_distributed_optimizer_instances = 1;
-  bool pad_buckets_for_high_nccl_busbw = false;
-  bool fp8_param_gather = false;
-  int num_buckets = 0;  ///< If set, a bucket is this share of a stage's weights. `ddp` reads it too.
-};
+  /// As `optimizer.kind` spells it.
+  std::string_view name() const;
 
-enum class SparseScheme {
-  dense,
-  topk_a,
-  topk_a2,
-  topk_a_opt,
-  gtopk,
-  topk_sa,
-  gaussiank,
-  gaussiank_concat,
-  gaussiank_sa,
-  oktopk,
-};
-/// Which of Ok-Topk's three copies gives the constants.
-enum class OkTopkVariant { vgg, lstm, bert };
-enum class SparseUpdate { sgd, adam };
-
-struct SparseOptions {
-  SparseScheme scheme = SparseScheme::oktopk;
-  bool sparse = true;  ///< False forces the dense scheme.
-  double density = 0.001;
-  std::vector<double> density_schedule;  ///< One for each of the first epochs; `density` follows.
-  std::int64_t steps_per_epoch = 0;
-  std::int64_t warmup_steps = 512;
-  std::int64_t merge_elements = std::int64_t{640} << 20;
-  double norm_clip = 0;  ///< 0: off.
-  OkTopkVariant oktopk_constants = OkTopkVariant::vgg;
-  int threshold_period = 32;
-  int region_period = 64;
-  bool balance = false;
-  SparseUpdate update = SparseUpdate::sgd;
-  double momentum = 0;
-  bool diagnostics = false;
-  // What the simulator assumes of the gradients.
-  double selection_overlap = 0;  ///< The share of a rank's selection that all ranks have in common.
-  double region_skew = 1;        ///< The load of the busiest equal region over the mean.
-
-  SparseScheme effective_scheme() const { return sparse ? scheme : SparseScheme::dense; }
-};
-
-struct Optimizer {
-  OptimizerKind kind = OptimizerKind::adam;
+  const OptimizerDescriptor* kind;
   Hyperparameters hyper;
-  LambOptions lamb;
-  AdamOptions adam;
-  MegatronOptions megatron;
-  SparseOptions sparse;
 };
 
 }  // namespace stepcast

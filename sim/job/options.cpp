@@ -15,7 +15,7 @@ Setting option(std::string_view key, const Value& value = {}) { return {std::str
 
 void set_option(Job& job, std::string_view key, const Value& value) {
   const Setting setting = option(key, value);
-  const JobKey& found = job_key_of(setting);
+  const JobKey& found = job.keys->key_of(setting);
   if (value.is_null()) {
     found.field.reset(job);
   } else {
@@ -23,13 +23,13 @@ void set_option(Job& job, std::string_view key, const Value& value) {
   }
 }
 
-Value get_option(const Job& job, std::string_view key) { return job_key_of(option(key)).field.write(job); }
+Value get_option(const Job& job, std::string_view key) { return job.keys->key_of(option(key)).field.write(job); }
 
-bool has_option(const Job& job, std::string_view key) { return job_key_of(option(key)).applies_to(job); }
+bool has_option(const Job& job, std::string_view key) { return job.keys->key_of(option(key)).applies_to(job); }
 
 Value to_value(const Job& job) {
   Value document = Value::Object{{"version", job_format_version}};
-  for (const JobKey& key : job_keys()) {
+  for (const JobKey& key : job.keys->all()) {
     Value value = key.applies_to(job) ? key.field.write(job) : Value();
     if (!value.is_null()) document[key.section()][key.short_name()] = std::move(value);
   }
@@ -38,17 +38,12 @@ Value to_value(const Job& job) {
 
 std::vector<OptionChange> changed_options(const Job& before, const Job& after) {
   std::vector<OptionChange> changes;
-  for (const JobKey& key : job_keys()) {
+  for (const JobKey& key : after.keys->all()) {
     if (!key.applies_to(after)) continue;
     OptionChange change{key.name, key.field.write(before), key.field.write(after)};
     if (change.from != change.to) changes.push_back(std::move(change));
   }
   return changes;
-}
-
-std::string_view name_of(OptimizerKind kind) {
-  constexpr std::array names{"lamb", "adam", "adam-2022", "nemo-adam", "megatron", "ddp", "fsdp", "sparse", "none"};
-  return names.at(static_cast<int>(kind));
 }
 
 std::string_view name_of(Precision precision) {

@@ -16,6 +16,7 @@ namespace stepcast {
 void set_option(Job& job, std::string_view key, const Value& value);
 /// Null where the option is not set, as for an absent environment variable.
 Value get_option(const Job& job, std::string_view key);
+inline bool is_on(const Job& job, std::string_view key) { return get_option(job, key) == Value(true); }
 /// Whether the key means anything for this job's kind of optimizer and of model.
 bool has_option(const Job& job, std::string_view key);
 
@@ -32,7 +33,6 @@ struct OptionChange {
 std::vector<OptionChange> changed_options(const Job& before, const Job& after);
 
 // As a job file spells them.
-std::string_view name_of(OptimizerKind kind);
 std::string_view name_of(Precision precision);
 std::string_view name_of(Software software);
 std::string_view name_of(Release release);

@@ -14,13 +14,15 @@ namespace {
 
 /// The stated keys alone. Those that mean nothing for this job are checked, then left out.
 Job read_stated(const JobDraft& draft, Notes& notes) {
-  Job job;
+  Job job{.keys = draft.keys};
   job.model.runs = draft.runs;
+  // The kind says where its other keys go.
+  if (const Setting* kind = draft.find("optimizer.kind")) draft.keys->key_of(*kind).field.read(job, *kind);
   for (const auto& [name, entry] : draft.entries) {
-    const JobKey& key = job_key_of(entry.setting);
+    const JobKey& key = draft.keys->key_of(entry.setting);
     if (!entry.setting.value.is_null()) key.field.read(job, entry.setting);
   }
-  for (const JobKey& key : job_keys()) {
+  for (const JobKey& key : draft.keys->all()) {
     const auto found = draft.entries.find(key.name);
     if (found == draft.entries.end()) continue;
     const auto& [setting, assumption, why_unknown] = found->second;
@@ -83,7 +85,7 @@ Job fill(const JobDraft& draft, Notes& notes) {
   Job job = read_stated(draft, notes);
   fill_defaults(job, draft, notes);
   warn_of_unread_keys(job, draft, notes);
-  settle_idle_settings(job, notes);
+  settle_idle_settings(job, draft, notes);
   return job;
 }
 
@@ -102,21 +104,21 @@ Job resolve(const JobDraft& draft, Notes& notes, Needs needs) {
 }
 
 Value job_file_of(const JobDraft& draft, const Job& job) {
-  JobDraft kept;
+  JobDraft kept{.keys = draft.keys};
   const auto keep = [&](const JobKey& key) { kept.set(key.name, key.field.write(job), {}); };
-  for (const JobKey& key : job_keys()) {
+  for (const JobKey& key : draft.keys->all()) {
     if (key.applies_to(job) && draft.find(key.name)) keep(key);
   }
   // So that the file keeps its meaning when the default moves on.
-  if (job.training.release) keep(*find_job_key("training.release"));
+  if (job.training.release) keep(*draft.keys->find("training.release"));
   // Stating one key can move another's default, so repeat until nothing new has to be stated.
   for (std::size_t count = 0; count != kept.entries.size() + 1;) {
     count = kept.entries.size() + 1;
     Notes unused;
-    for (const OptionChange& change : changed_options(fill(kept, unused), job)) keep(*find_job_key(change.key));
+    for (const OptionChange& change : changed_options(fill(kept, unused), job)) keep(*draft.keys->find(change.key));
   }
   Value document = Value::Object{{"version", job_format_version}};
-  for (const JobKey& key : job_keys()) {
+  for (const JobKey& key : draft.keys->all()) {
     if (const Setting* setting = kept.find(key.name)) document[key.section()][key.short_name()] = setting->value;
   }
   return document;

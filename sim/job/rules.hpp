@@ -16,8 +16,6 @@ using Verdict = std::optional<Violation>;
 Verdict check_model(const Job& job);
 Verdict check_parallel(const Job& job);
 Verdict check_batch(const Job& job);
-Verdict check_optimizer(const Job& job, int gpus_per_node);
-Verdict check_sparse(const Job& job);
 
 /// "4 or 8": the divisors of `whole` on either side of `wanted`.
 std::string nearest_divisors(std::int64_t whole, std::int64_t wanted);

@@ -1,5 +1,6 @@
 #include "sim/job/validity.hpp"
 
+#include "sim/job/descriptor.hpp"
 #include "sim/job/rules.hpp"
 
 namespace stepcast {
@@ -26,7 +27,13 @@ std::optional<Violation> first_violation(const Job& job, int gpus_per_node) {
   if (auto violation = rules::check_model(job)) return violation;
   if (auto violation = rules::check_parallel(job)) return violation;
   if (auto violation = rules::check_batch(job)) return violation;
-  return rules::check_optimizer(job, gpus_per_node);
+  const OptimizerDescriptor& kind = *job.optimizer.kind;
+  if (job.parallel.ep > 1 && !kind.has_expert_groups) {
+    return rules::broken({"optimizer.kind", "parallel.ep"},
+                         "optimizer.kind is {}, which has no groups for experts; with parallel.ep above 1, use {}",
+                         kind.name, job.keys->first_kind_that(&OptimizerDescriptor::has_expert_groups).name);
+  }
+  return kind.check != nullptr ? kind.check(job, gpus_per_node) : std::nullopt;
 }
 
 void require_valid(const Job& job, const JobDraft& draft, int gpus_per_node) {

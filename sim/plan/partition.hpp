@@ -90,6 +90,7 @@ struct Partition {
   /// FP8 weights only: one fp32 for each placement.
   BufferId fp8_scales = no_buffer;
   BufferId fp8_amaxes = no_buffer;
+  int chunks_per_block = 0;  ///< For display; 0 where the pieces are buckets.
 };
 
 }  // namespace stepcast

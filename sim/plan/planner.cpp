@@ -2,35 +2,15 @@
 
 #include <utility>
 
-#include "sim/plan/optimizers/planners.hpp"
-#include "sim/plan/optimizers/schedule_walk.hpp"
-#include "sim/plan/optimizers/storage.hpp"
+#include "sim/job/descriptor.hpp"
+#include "sim/plan/builder/schedule_walk.hpp"
+#include "sim/plan/builder/storage.hpp"
 
 namespace stepcast {
 namespace {
 
-void plan_passes_only(ProgramBuilder& builder) {
-  store_remaining_tensors(builder);
-  issue_schedule(builder, {});
-}
-
-void plan_stage(ProgramBuilder& builder) {
-  switch (trained_tensors(builder).empty() ? OptimizerKind::none : builder.job().optimizer.kind) {
-    case OptimizerKind::lamb: return plan_lamb(builder);
-    case OptimizerKind::adam:
-    case OptimizerKind::nemo_adam: return plan_apex_adam(builder);
-    case OptimizerKind::adam_2022: return plan_adam_2022(builder);
-    case OptimizerKind::megatron:
-    case OptimizerKind::ddp: return plan_flat_buffers(builder);
-    case OptimizerKind::fsdp: return plan_fsdp(builder);
-    case OptimizerKind::sparse: return plan_sparse(builder);
-    case OptimizerKind::none: return plan_passes_only(builder);
-  }
-}
-
-}  // namespace
-
-Plan make_plan(const Job& job, int gpus_per_node, std::shared_ptr<const Workload> workload) {
+Plan plan_with(void (*plan_stage)(ProgramBuilder&), const Job& job, int gpus_per_node,
+               std::shared_ptr<const Workload> workload) {
   Plan plan{.rank_count = job.cluster.gpus,
             .streams = workload->streams,
             .communicators = workload->communicators,
@@ -40,9 +20,24 @@ Plan make_plan(const Job& job, int gpus_per_node, std::shared_ptr<const Workload
   plan.workload = std::move(workload);
   for (int stage = 0; stage < std::ssize(plan.workload->stages); ++stage) {
     ProgramBuilder builder(job, gpus_per_node, plan, stage);
-    plan_stage(builder);
+    if (plan_stage != nullptr && !trained_tensors(builder).empty()) {
+      plan_stage(builder);
+    } else {
+      store_remaining_tensors(builder);
+      issue_schedule(builder, {});
+    }
   }
   return plan;
+}
+
+}  // namespace
+
+Plan make_plan(const Job& job, int gpus_per_node, std::shared_ptr<const Workload> workload) {
+  return plan_with(job.optimizer.kind->plan, job, gpus_per_node, std::move(workload));
+}
+
+Plan plan_passes_only(const Job& job, int gpus_per_node, std::shared_ptr<const Workload> workload) {
+  return plan_with(nullptr, job, gpus_per_node, std::move(workload));
 }
 
 Plan make_plan(const Job& job, int gpus_per_node) { return make_plan(job, gpus_per_node, build_workload(job)); }

@@ -11,6 +11,8 @@ namespace stepcast {
 /// the optimizer's tuning. Settings that do not suit `gpus_per_node` are an InputError.
 Plan make_plan(const Job& job, int gpus_per_node, std::shared_ptr<const Workload> workload);
 Plan make_plan(const Job& job, int gpus_per_node);
+/// The step without its optimizer.
+Plan plan_passes_only(const Job& job, int gpus_per_node, std::shared_ptr<const Workload> workload);
 
 /// Appends what the planner assumed and warns of, and a warning for each upstream defect.
 void add_plan_notes(const Plan& plan, Notes& notes);

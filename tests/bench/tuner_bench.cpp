@@ -100,7 +100,7 @@ bool is_close_enough(std::int64_t count) {
     const Tuning found = search.tune();
     const Tuning truth = Tuner(job, cluster, {.exhaustive = true}).tune();
     const double gap = found.best.step_seconds / truth.best.step_seconds - 1;
-    fmt::print("{:>4} {:<10} {:>6} of {:>6} simulations, {:.3f}% slower\n", ++done, name_of(job.optimizer.kind),
+    fmt::print("{:>4} {:<10} {:>6} of {:>6} simulations, {:.3f}% slower\n", ++done, job.optimizer.name(),
                found.simulated, truth.simulated, 100 * gap);
     if (!(gap <= worst)) worst = gap;
   }

@@ -45,7 +45,7 @@ bool has_rank_with_only_padding(const Plan& plan) {
 }
 
 TEST_CASE("random tensors and settings on 1, 2, 3, 5 and 6 ranks match an unsharded float64 reference") {
-  std::set<OptimizerKind> kinds;
+  std::set<std::string_view> kinds;
   std::set<MasterFormat> formats;
   int with_empty_ranks = 0;
   unsigned seed = 0;
@@ -53,7 +53,7 @@ TEST_CASE("random tensors and settings on 1, 2, 3, 5 and 6 ranks match an unshar
     for (int trial = 0; trial < 24; ++trial) {
       const LocalJob local = random_executed_job(++seed, ranks);
       check_job(local, seed);
-      kinds.insert(local.job.optimizer.kind);
+      kinds.insert(local.job.optimizer.name());
       formats.insert(local.plan.programs.front().partitions.front().master_format);
       with_empty_ranks += has_rank_with_only_padding(local.plan);
     }

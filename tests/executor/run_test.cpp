@@ -11,6 +11,7 @@
 #include "executor/network/thread_network.hpp"
 #include "sim/base/text.hpp"
 #include "sim/cluster/cluster.hpp"
+#include "sim/optimizers/adam/adam.hpp"
 #include "sim/plan/memory.hpp"
 #include "tests/executor/support/comparison.hpp"
 #include "tests/executor/support/ranks.hpp"
@@ -200,7 +201,7 @@ optimizer: {kind: adam, distributed_size: 6})";
   CHECK(four.job.micro_batches() == 8);
   check_mentions(join(four.notes.warnings, "\n"), {"96 GPUs", "4 ranks", "parallel.pp 4 -> 2"});
   const LocalJob nine = planned(job, 9);
-  CHECK(nine.job.optimizer.adam.distributed_size == 3);
+  CHECK(nine.job.optimizer.as<ApexOptions>().distributed_size == 3);
   CHECK(nine.job.micro_batches() == 8);
   CHECK(nine.job.training.software == Software::native);
 }

@@ -8,6 +8,7 @@
 #include "sim/base/document.hpp"
 #include "sim/base/errors.hpp"
 #include "sim/cluster/cluster.hpp"
+#include "sim/optimizers/megatron/megatron.hpp"
 #include "tests/support/jobs.hpp"
 
 namespace stepcast::testing {
@@ -164,14 +165,18 @@ Job first_valid(std::mt19937& random, Value (*draw)(Dice&)) {
 Job random_listed_job(std::mt19937& random) { return first_valid(random, draw_listed); }
 Job random_parallel_job(std::mt19937& random) { return first_valid(random, draw_parallel); }
 
+void scale_buckets(Job& job, int times, int over) {
+  if (job.optimizer.find<BucketOptions>()) (job.optimizer.as<BucketOptions>().bucket_cap_mb *= times) /= over;
+  if (job.optimizer.find<MegatronOptions>()) (job.optimizer.as<MegatronOptions>().bucket_size *= times) /= over;
+}
+
 Job random_timed_job(std::mt19937& random) {
   Dice dice(random);
   Job job = random_parallel_job(random);
   const int wider = dice.pick({2, 8, 16});
   for (int* size : {&job.model.hidden, &job.model.ffn, &job.model.heads, &job.model.kv_heads}) *size *= wider;
   job.model.seq = job.model.max_positions = dice.pick({512, 2048});
-  job.optimizer.adam.bucket_cap_mb *= wider * wider;
-  job.optimizer.megatron.bucket_size *= std::int64_t{wider} * wider;
+  scale_buckets(job, wider * wider, 1);
   const std::vector<std::string> presets = preset_names();
   job.cluster.topology = presets[dice.up_to(static_cast<int>(presets.size())) - 1];
   const int more_ranks = dice.pick({1, 2, 3, 8});

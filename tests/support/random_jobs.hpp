@@ -15,4 +15,7 @@ Job random_parallel_job(std::mt19937& random);
 /// The same at a size where compute, traffic and the host all matter, on any preset and with more micro-batches.
 Job random_timed_job(std::mt19937& random);
 
+/// Multiplies the size of a bucket, where the optimizer has one, by a fraction.
+void scale_buckets(Job& job, int times, int over);
+
 }  // namespace stepcast::testing

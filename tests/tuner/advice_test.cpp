@@ -8,6 +8,7 @@
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/validity.hpp"
+#include "sim/optimizers/megatron/megatron.hpp"
 #include "tests/sim/formats/read_job.hpp"
 #include "tests/tuner/random_change.hpp"
 #include "tuner/remedies.hpp"
@@ -148,7 +149,7 @@ TEST_CASE("every trial lists all that it changes") {
     Job job = own;
     for (const OptionChange& change : trial.changes) set_option(job, change.key, change.to);
     CHECK(is_valid(job));
-    resized += job.optimizer.megatron.bucket_size > 0 ? 1 : 0;
+    resized += job.optimizer.as<MegatronOptions>().bucket_size > 0 ? 1 : 0;
   }
   CHECK(resized > 0);
 }

@@ -5,6 +5,7 @@
 #include "sim/base/files.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
+#include "sim/optimizers/lamb/lamb.hpp"
 #include "tests/support/jobs.hpp"
 #include "tests/support/paths.hpp"
 
@@ -100,7 +101,7 @@ TEST_CASE_FIXTURE(OpenSession, "edits can become the baseline") {
   CHECK(change_in_users_terms(*session.baseline(), *session.current()).find("full_ar=True") != std::string::npos);
   session.keep_as_baseline();
   edit("optimizer.dwu_num_chunks", "1");
-  CHECK(job().optimizer.lamb.full_ar);
+  CHECK(job().optimizer.as<LambOptions>().full_ar);
 }
 
 TEST_CASE_FIXTURE(OpenSession, "on every preset the map marks the link that the price names") {

@@ -17,7 +17,7 @@ constexpr std::uint32_t padding_rgb = 0xE69F00;
 class PartitionPicture {
  public:
   PartitionPicture(const Simulated& simulated, const Program& program, const Partition& partition)
-      : optimizer_(simulated.job.optimizer),
+      : chunks_(partition.chunks_per_block),
         layout_(partition.layout),
         tensors_(simulated.plan.stage_of(program).tensors),
         type_(program.buffers[partition.reduced.buffer].type),
@@ -26,7 +26,7 @@ class PartitionPicture {
   void draw() const {
     const std::int64_t padding = layout_.flat_elements() - layout_.used_elements(layout_.whole());
     heading(fmt::format("{} tensors in {} {} of {} shards each; {} of {} gradients, of which {:.1f}% is padding",
-                        layout_.placements.size(), layout_.pieces.size(), is_lamb() ? "chunks" : "buckets",
+                        layout_.placements.size(), layout_.pieces.size(), chunks_ > 0 ? "chunks" : "buckets",
                         layout_.owners.size, size_of(layout_.flat_elements()), name_of(type_),
                         100.0 * padding / layout_.flat_elements()));
     ImGuiListClipper visible;
@@ -38,13 +38,11 @@ class PartitionPicture {
   }
 
  private:
-  bool is_lamb() const { return optimizer_.kind == OptimizerKind::lamb; }
   std::string size_of(std::int64_t elements) const { return format_bytes(elements * bytes_of(type_)); }
 
   std::string piece_name(int piece) const {
-    const int chunks = optimizer_.lamb.dwu_num_chunks;
-    return is_lamb() ? fmt::format("block {}, chunk {}", piece / chunks, piece % chunks)
-                     : fmt::format("bucket {}", piece);
+    return chunks_ > 0 ? fmt::format("block {}, chunk {}", piece / chunks_, piece % chunks_)
+                       : fmt::format("bucket {}", piece);
   }
 
   void draw_piece(int index) const {
@@ -94,7 +92,7 @@ class PartitionPicture {
                     owner, layout_.owners.size));
   }
 
-  const Optimizer& optimizer_;
+  int chunks_;  ///< Of a block; 0 where the pieces are buckets.
   const ShardLayout& layout_;
   const std::vector<Tensor>& tensors_;
   DType type_;

@@ -1,16 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
-#include "sim/job/sparse.hpp"
 #include "sim/plan/buffer.hpp"
 #include "sim/plan/sparse/action.hpp"
+#include "sim/plan/sparse/schemes.hpp"
 
 namespace stepcast {
 
-class ProgramBuilder;
-struct Buckets;
+/// The name of the stream, and of the communicator, on which the groups are reduced one after another.
+inline constexpr std::string_view sparse_stream_name = "sparse";
 
 // Sizes that the kernels fix. An *entry* is two int32 of a buffer: an index within its group, and an fp32 value.
 inline constexpr std::int64_t entry_words = 2;
@@ -81,9 +82,6 @@ struct SparseLayout {
     return selected.part(rounds * entry_words * capacities.selected, entry_words * k);
   }
 };
-
-/// Merges the trained tensors into groups, and allocates the partition and every buffer.
-SparseLayout lay_out_sparse(ProgramBuilder& builder, Buckets& buckets);
 
 struct SparseAccesses {
   std::vector<Range> reads;

@@ -4,18 +4,9 @@
 #include <ranges>
 #include <span>
 
+#include "sim/job/descriptor.hpp"
+
 namespace stepcast {
-namespace {
-
-/// The type of the optimizer's buffer, where the backward pass adds every micro-batch's gradients into one.
-std::optional<DType> gradient_buffer_type(const Job& job) {
-  const Optimizer& optimizer = job.optimizer;
-  if (optimizer.kind == OptimizerKind::nemo_adam) return optimizer.adam.grad_sync_dtype;
-  if (optimizer.kind != OptimizerKind::megatron) return std::nullopt;
-  return optimizer.megatron.grad_reduce_in_fp32 ? DType::fp32 : job.training.model_type();
-}
-
-}  // namespace
 
 void BlockWriter::kernel(std::string_view name, const Work& work) {
   Kernel launch{.work = work};
@@ -24,12 +15,12 @@ void BlockWriter::kernel(std::string_view name, const Work& work) {
 }
 
 bool BlockWriter::gemms_accumulate() const {
-  return kernels_.fused_accumulation && job_.optimizer.kind != OptimizerKind::fsdp;
+  return kernels_.fused_accumulation && !job_.optimizer.kind->shards_weights;
 }
 
 void BlockWriter::weight_gradient(std::string_view name, Gemm gemm) {
   if (gemms_accumulate()) {
-    gemm.output = gradient_buffer_type(job_).value_or(sizes_.type);
+    gemm.output = optimizer_facts(job_).gradient_buffer.value_or(sizes_.type);
     gemm.accumulates = !first_micro_batch;
   }
   kernel(name, gemm);
@@ -90,9 +81,9 @@ void BlockWriter::use(Module module) {
 }
 
 void BlockWriter::gradients_ready(Module module) {
-  const std::optional<DType> buffer = gradient_buffer_type(job_);
+  const std::optional<DType> buffer = optimizer_facts(job_).gradient_buffer;
   // FSDP reduces each micro-batch's gradients, and adds up the shards.
-  const bool adds = buffer || (!first_micro_batch && job_.optimizer.kind != OptimizerKind::fsdp);
+  const bool adds = buffer || (!first_micro_batch && !job_.optimizer.kind->shards_weights);
   const auto tensors = std::span(tensors_).subspan(module.begin, module.end - module.begin);
   std::int64_t elements = 0;
   int launches = 0;

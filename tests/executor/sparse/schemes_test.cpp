@@ -92,7 +92,7 @@ TEST_CASE("every scheme equals the reference and loses nothing, on 1 to 7 ranks 
 
 TEST_CASE("the comparison with the reference can fail") {
   auto local = sparse_job({300}, 3, "scheme: gtopk, density: 0.05");
-  local.job.optimizer.sparse.scheme = SparseScheme::topk_a2;
+  local.job.optimizer.as<SparseOptions>().scheme = SparseScheme::topk_a2;
   CHECK(difference_from_reference(local, 5, normal(300)) != "");
 }
 

@@ -110,7 +110,7 @@ double lost_gradient(const std::vector<StepResult>& results, const GradientOf& g
 }
 
 std::string difference_from_reference(const LocalJob& local, int steps, const GradientOf& gradient_of) {
-  const SparseOptions& options = local.job.optimizer.sparse;
+  const SparseOptions& options = local.job.optimizer.as<SparseOptions>();
   const int ranks = local.plan.rank_count;
   SparseReference reference(options, ranks, local.plan.programs.front().sparse->groups.front().elements);
   const std::vector<StepResult> results = run_sparse_steps(local, steps, gradient_of);
@@ -143,7 +143,7 @@ std::string try_sparse(Network& network, Device& device, int elements) {
   std::string faults;
   for (const std::string& options : settings) {
     const LocalJob local = sparse_job({elements}, network.size(), options + ", threshold_period: 3");
-    SparseReference reference(local.job.optimizer.sparse, network.size(), elements);
+    SparseReference reference(local.job.optimizer.as<SparseOptions>(), network.size(), elements);
     SparseRank own(local.plan, network, device);
     for (int step = 0; step < 4; ++step) {
       std::vector<Vector> gradients(network.size());

@@ -12,6 +12,7 @@
 #include "executor/step/runner.hpp"
 #include "executor/step/shard.hpp"
 #include "executor/validate/reference.hpp"
+#include "sim/job/options.hpp"
 #include "tests/executor/support/exact_inputs.hpp"
 
 namespace stepcast::testing {
@@ -104,14 +105,19 @@ double error_of(TensorFile& saved, const Reference& reference, Field field) {
 /// The coarsest of the types in which gradients are reduced and state is kept decides.
 double tolerance_of(const Job& job) {
   const Optimizer& optimizer = job.optimizer;
-  const bool in_model_type = optimizer.kind == OptimizerKind::lamb || job.parallel.tp * job.parallel.pp > 1 ||
-                             (optimizer.kind == OptimizerKind::megatron && !optimizer.megatron.grad_reduce_in_fp32);
-  const bool has_master = optimizer.adam.store_params || optimizer.adam.store_param_remainders;
+  const bool in_model_type = optimizer.name() == "lamb" || job.parallel.tp * job.parallel.pp > 1 ||
+                             (optimizer.name() == "megatron" && !is_on(job, "optimizer.grad_reduce_in_fp32"));
+  const bool has_master = is_on(job, "optimizer.store_params") || is_on(job, "optimizer.store_param_remainders");
+  const auto type = [&](const char* key) {
+    const Value name = get_option(job, key);
+    return name == "fp32" ? DType::fp32 : name == "fp16" ? DType::fp16 : DType::bf16;
+  };
   const auto of_type = [](DType type) { return type == DType::fp32 ? 2e-5 : type == DType::fp16 ? 2e-3 : 1.5e-2; };
-  return std::max(
-      {of_type(in_model_type ? job.training.model_type() : DType::fp32), of_type(optimizer.adam.grad_sync_dtype),
-       (optimizer.adam.with_scaled_states ? 5 : 1) * of_type(optimizer.adam.dtype),
-       of_type(has_master ? DType::fp32 : optimizer.adam.param_sync_dtype), optimizer.lamb.e5m2_allgather ? 1e-2 : 0});
+  return std::max({of_type(in_model_type ? job.training.model_type() : DType::fp32),
+                   of_type(type("optimizer.grad_sync_dtype")),
+                   (is_on(job, "optimizer.with_scaled_states") ? 5 : 1) * of_type(type("optimizer.dtype")),
+                   of_type(has_master ? DType::fp32 : type("optimizer.param_sync_dtype")),
+                   is_on(job, "optimizer.e5m2_allgather") ? 1e-2 : 0});
 }
 
 }  // namespace
@@ -142,7 +148,7 @@ Comparison compare_with_reference(const LocalJob& local, const LocalJob& expecte
   comparison.exp_avg_error = error_of(saved, reference, Field::exp_avg);
   comparison.exp_avg_sq_error = error_of(saved, reference, Field::exp_avg_sq);
   // Clipping before the reduction knows only each replica's own norm.
-  if (local.job.optimizer.lamb.clip_after_ar) comparison.norm_error = std::abs(norm / expected_norm - 1);
+  if (is_on(local.job, "optimizer.clip_after_ar")) comparison.norm_error = std::abs(norm / expected_norm - 1);
   return comparison;
 }
 

@@ -1,6 +1,8 @@
 #include <random>
 
+#include "sim/job/options.hpp"
 #include "sim/job/validity.hpp"
+#include "sim/optimizers/adam/adam.hpp"
 #include "tests/executor/support/comparison.hpp"
 #include "tests/executor/support/ranks.hpp"
 #include "tests/support/random_jobs.hpp"
@@ -23,9 +25,9 @@ void move_to(Job& job, int ranks, std::mt19937& random) {
   };
   job.batch.global = job.micro_batches() * ranks;
   job.cluster.gpus = ranks;
-  job.optimizer.lamb.dwu_group_size = divisor();
-  job.optimizer.adam.distributed_size = divisor();
-  job.optimizer.megatron.num_distributed_optimizer_instances = divisor();
+  set_option(job, "optimizer.dwu_group_size", divisor());
+  set_option(job, "optimizer.distributed_size", divisor());
+  set_option(job, "optimizer.num_distributed_optimizer_instances", divisor());
   job.training.precision = pick(random, {Precision::bf16, Precision::fp16, Precision::fp32});
   for (ListedTensor& tensor : job.model.tensors) tensor.weight_decay = one_in(random, 3) ? 0 : 0.1;
 }
@@ -36,12 +38,11 @@ void shrink_transformer(Job& job) {
   job.model.ffn = 12;
   job.model.vocab = 50;
   job.model.seq = job.model.max_positions = 8;
-  job.optimizer.adam.bucket_cap_mb /= 400;
-  job.optimizer.megatron.bucket_size /= 400;
+  scale_buckets(job, 1, 400);
 }
 
 void vary_arithmetic(Job& job, std::mt19937& random) {
-  const bool lamb = job.optimizer.kind == OptimizerKind::lamb;
+  const bool lamb = job.optimizer.name() == "lamb";
   job.optimizer.hyper = {.lr = 0.05,
                          .betas = {pick(random, {0.1, 0.9}), pick(random, {0.2, 0.99})},
                          .eps = pick(random, {0.25, 0.01}),
@@ -55,8 +56,8 @@ void vary_arithmetic(Job& job, std::mt19937& random) {
 }
 
 void vary_adam_state(Job& job, std::mt19937& random) {
-  if (job.optimizer.kind != OptimizerKind::adam && job.optimizer.kind != OptimizerKind::nemo_adam) return;
-  AdamOptions& adam = job.optimizer.adam;
+  if (!job.optimizer.find<ApexAdamOptions>()) return;
+  auto& adam = job.optimizer.as<ApexAdamOptions>();
   adam.grad_sync_dtype = pick(random, {DType::fp32, DType::fp32, DType::fp16, DType::bf16});
   adam.param_sync_dtype =
       pick(random, {job.training.model_type(), job.training.model_type(), DType::fp32, DType::bf16});

@@ -6,6 +6,7 @@
 
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
+#include "sim/optimizers/megatron/megatron.hpp"
 #include "sim/plan/cursor.hpp"
 #include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"
@@ -99,7 +100,7 @@ TEST_CASE("the bucket size cuts only the first of GPT-3 175B's 48 chunks") {
   job.batch.global = 256;
   CHECK(bucket_bytes(job, 0, Purpose::weight_gather).size() > 6);
   CHECK(bucket_bytes(job, 128, Purpose::weight_gather).size() == 6);
-  job.optimizer.megatron.bucket_size = 10'000'000'000;
+  job.optimizer.as<MegatronOptions>().bucket_size = 10'000'000'000;
   // The tied embedding keeps a bucket of its own.
   CHECK(bucket_bytes(job, 0, Purpose::weight_gather).size() == 7);
 }
@@ -120,15 +121,16 @@ TEST_CASE("one hardware queue stalls Llama 3 8B's kernels where a reduction wait
 
 TEST_CASE("overlapping GPT-3 175B's weight gather gains a little") {
   Job job = gpt_175b();
-  SUBCASE("with Megatron-core") { job.optimizer.megatron.align_param_gather = true; }
+  SUBCASE("with Megatron-core") { job.optimizer.as<MegatronOptions>().align_param_gather = true; }
   SUBCASE("with Apex") {
     job = gpt_175b(
         "{kind: nemo-adam, overlap_grad_sync: true, overlap_param_sync: true, contiguous_param_buffer: true, "
         "grad_sync_dtype: bf16}");
   }
   const double overlapped = seconds_of(job);
-  job.optimizer.megatron.overlap_param_gather = job.optimizer.megatron.align_param_gather = false;
-  job.optimizer.adam.overlap_param_sync = false;
+  for (const char* key :
+       {"optimizer.overlap_param_gather", "optimizer.align_param_gather", "optimizer.overlap_param_sync"})
+    set_option(job, key, false);
   const double gain = 1 - overlapped / seconds_of(job);
   CHECK(gain > 0.002);
   CHECK(gain < 0.03);
@@ -137,7 +139,7 @@ TEST_CASE("overlapping GPT-3 175B's weight gather gains a little") {
 TEST_CASE("every stage starts its first gathers before it waits for an activation") {
   Job job = gpt_175b();
   job.batch.global = 256;
-  job.optimizer.megatron.align_param_gather = true;
+  job.optimizer.as<MegatronOptions>().align_param_gather = true;
   const Plan plan = make_plan(job, 8);
   const Program& last_stage = plan.programs.back();
   Cursor cursor(plan, last_stage, last_stage.variants.back());
@@ -151,7 +153,7 @@ TEST_CASE("every stage starts its first gathers before it waits for an activatio
 TEST_CASE("unaligned, the first micro-batch waits for a gather at each of the 48 chunks in turn") {
   Job job = gpt_175b();
   const double unaligned = seconds_of(job);
-  job.optimizer.megatron.overlap_param_gather = false;
+  job.optimizer.as<MegatronOptions>().overlap_param_gather = false;
   const StepPrediction plain = predict_step(job, Cluster(job.cluster));
   // Without overlap the 8 stages gather at the same time, so about 7 stages' gathers are added.
   CHECK((unaligned - plain.seconds) / plain.breakdown[Activity::exposed_weight_gather] ==

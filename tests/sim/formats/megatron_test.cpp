@@ -8,6 +8,7 @@
 #include "sim/job/options.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/model/tensors.hpp"
+#include "sim/optimizers/megatron/megatron.hpp"
 #include "tests/sim/formats/read_job.hpp"
 #include "tests/support/jobs.hpp"
 
@@ -25,8 +26,8 @@ TEST_CASE("a Megatron-LM script gives the whole job") {
   CHECK(parameter_count(job) == 8'030'261'248);
   CHECK(job.cluster.gpus == 64);
   CHECK(job.batch.global == 128);
-  CHECK(job.optimizer.megatron.overlap_param_gather);
-  CHECK(job.optimizer.megatron.grad_reduce_in_fp32);
+  CHECK(job.optimizer.as<MegatronOptions>().overlap_param_gather);
+  CHECK(job.optimizer.as<MegatronOptions>().grad_reduce_in_fp32);
   CHECK(job.env.cuda_device_max_connections == 1);
   CHECK(draft.find("model.kv_heads")->origin.line == 13);
   check_mentions(notes.assumptions, {"64,000,000 elements", "$TP"});
@@ -46,15 +47,15 @@ TEST_CASE("flags have Megatron's defaults, and the last one wins") {
   CHECK(plain.model.ffn == 10880);
   CHECK(plain.model.vocab == 50257);
   CHECK(plain.training.precision == Precision::fp32);
-  CHECK(plain.optimizer.kind == OptimizerKind::ddp);
-  CHECK_FALSE(plain.optimizer.adam.overlap_grad_sync);
+  CHECK(plain.optimizer.name() == "ddp");
+  CHECK_FALSE(plain.optimizer.as<BucketOptions>().overlap_grad_sync);
   const Job moe = read_job(script("--bf16 --grad-reduce-in-bf16 --use-distributed-optimizer --num-experts 8 "
                                   "--pipeline-model-parallel-size 4 --num-layers-per-virtual-pipeline-stage 2"))
                       .job;
   CHECK(moe.parallel.vpp == 4);
   CHECK(moe.parallel.p2p_overlap);
   CHECK(moe.parallel.moe_dispatcher == MoeDispatcher::alltoall);
-  CHECK_FALSE(moe.optimizer.megatron.grad_reduce_in_fp32);
+  CHECK_FALSE(moe.optimizer.as<MegatronOptions>().grad_reduce_in_fp32);
   CHECK(read_job(script("--rampup-batch-size 64 64 1000")).job.batch.rampup->increment == 64);
 }
 
@@ -71,13 +72,13 @@ TEST_CASE("a script has the defaults of the newest release that takes it, or of 
                            read_job(script("--num-experts 8 --use-custom-fsdp --use-distributed-optimizer")).job}) {
     CHECK(older.parallel.moe_dispatcher == MoeDispatcher::allgather);
     CHECK_FALSE(older.parallel.grouped_gemm);
-    CHECK(older.optimizer.kind != OptimizerKind::fsdp);
+    CHECK(older.optimizer.name() != "fsdp");
   }
   check_mentions(error_reading(experts, {"training.release=nemo-2.3"}), {"megatron-lm-0.21"});
 
-  CHECK(read_job(script("--use-megatron-fsdp")).job.optimizer.kind == OptimizerKind::fsdp);
-  CHECK(read_job(script("--use-megatron-fsdp --data-parallel-sharding-strategy optim")).job.optimizer.kind ==
-        OptimizerKind::megatron);
+  CHECK(read_job(script("--use-megatron-fsdp")).job.optimizer.name() == "fsdp");
+  CHECK(read_job(script("--use-megatron-fsdp --data-parallel-sharding-strategy optim")).job.optimizer.name() ==
+        "megatron");
 
   const std::string grouped = script("--group-query-attention --num-query-groups 2 --tensor-model-parallel-size 8");
   CHECK(parameter_count(read_job(grouped, {"model.vocab=32768"}).job) ==
@@ -88,7 +89,7 @@ TEST_CASE("a script has the defaults of the newest release that takes it, or of 
 TEST_CASE("Megatron-LM's default bucket counts context-parallel ranks, with either optimizer") {
   const std::string flags = "--bf16 --context-parallel-size 4 --overlap-grad-reduce ";
   const std::string launcher = "torchrun --nnodes 16 --nproc_per_node=8";
-  CHECK(read_job(script(flags, launcher)).job.optimizer.adam.bucket_cap_mb * (1 << 20) == 4 * 128e6);
+  CHECK(read_job(script(flags, launcher)).job.optimizer.as<BucketOptions>().bucket_cap_mb * (1 << 20) == 4 * 128e6);
   const ReadJob sharded = read_job(script(flags + "--use-distributed-optimizer", launcher));
   CHECK(default_megatron_bucket_size(sharded.job) == 128'000'000);
   CHECK(default_megatron_bucket_size(read_job(to_json(job_file_of(sharded.draft, sharded.job))).job) == 128'000'000);

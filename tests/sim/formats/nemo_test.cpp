@@ -1,6 +1,8 @@
 #include <doctest/doctest.h>
 
 #include "sim/model/tensors.hpp"
+#include "sim/optimizers/adam/adam.hpp"
+#include "sim/optimizers/megatron/megatron.hpp"
 #include "tests/sim/formats/read_job.hpp"
 
 namespace stepcast::testing {
@@ -20,8 +22,8 @@ TEST_CASE("a NeMo file gives the whole job") {
   CHECK(parameter_count(job) == 5'047'558'144);
   CHECK(job.cluster.gpus == 128);
   CHECK(job.micro_batches() == 4);
-  CHECK(job.optimizer.kind == OptimizerKind::nemo_adam);
-  CHECK(job.optimizer.adam.bucket_cap_mb == 700);
+  CHECK(job.optimizer.name() == "nemo-adam");
+  CHECK(job.optimizer.as<BucketOptions>().bucket_cap_mb == 700);
   CHECK(job.optimizer.hyper.max_grad_norm == 1);
   check_mentions(notes.assumptions, {"model.vocab is 50257", "nemo-2.5"});
   CHECK(notes.warnings.empty());
@@ -30,9 +32,11 @@ TEST_CASE("a NeMo file gives the whole job") {
 TEST_CASE("overrides apply before interpolations") {
   CHECK(nemo({"model.hidden_size=2048"}).job.model.ffn == 8192);
   CHECK(nemo({"training.trainer.num_nodes=2"}).job.cluster.gpus == 16);
-  CHECK(nemo({"~model.optim.bucket_cap_mb"}).job.optimizer.adam.bucket_cap_mb == 100);
+  CHECK(nemo({"~model.optim.bucket_cap_mb"}).job.optimizer.as<BucketOptions>().bucket_cap_mb == 100);
   CHECK(nemo({"+model.activation=fast-swiglu"}).job.model.gated_mlp);
-  CHECK(nemo({"model.optim.pipeline_size=3", "optimizer.bucket_cap_mb=9"}).job.optimizer.adam.pipeline_size == 3);
+  CHECK(nemo({"model.optim.pipeline_size=3", "optimizer.bucket_cap_mb=9"})
+            .job.optimizer.as<ApexOptions>()
+            .pipeline_size == 3);
   check_mentions(error_with({"model.optim.bucket_cap=9"}), {"did you mean model.optim.bucket_cap_mb?"});
 }
 
@@ -53,8 +57,8 @@ TEST_CASE("Megatron-core's optimizer ignores bucket_cap_mb, and the size in forc
     const ReadJob read = nemo({choice, "model.optim.bucket_cap_mb=400"});
     check_mentions(read.notes.warnings,
                    {"bucket_cap_mb: 400 has no effect; the size in force is 128,000,000 elements"});
-    CHECK(read.job.optimizer.megatron.overlap_param_gather);
-    CHECK(read.job.optimizer.megatron.grad_reduce_in_fp32);
+    CHECK(read.job.optimizer.as<MegatronOptions>().overlap_param_gather);
+    CHECK(read.job.optimizer.as<MegatronOptions>().grad_reduce_in_fp32);
   }
   check_mentions(error_with({"optimizer.kind=megatron", "model.optim.ddp_bucket_size=True"}),
                  {"is true", "whole number"});
@@ -62,10 +66,9 @@ TEST_CASE("Megatron-core's optimizer ignores bucket_cap_mb, and the size in forc
 
 TEST_CASE("NeMo's other optimizers, recomputation and FP8 are read") {
   const std::string plain = "model.optim.name=fused_adam";
-  CHECK(nemo({plain}).job.optimizer.adam.overlap_grad_sync);
-  CHECK_FALSE(nemo({plain, "+model.async_grad_allreduce=false"}).job.optimizer.adam.overlap_grad_sync);
-  CHECK(nemo({plain, "+model.fsdp=true", "model.fsdp_grad_reduce_dtype=bf16"}).job.optimizer.kind ==
-        OptimizerKind::fsdp);
+  CHECK(nemo({plain}).job.optimizer.as<BucketOptions>().overlap_grad_sync);
+  CHECK_FALSE(nemo({plain, "+model.async_grad_allreduce=false"}).job.optimizer.as<BucketOptions>().overlap_grad_sync);
+  CHECK(nemo({plain, "+model.fsdp=true", "model.fsdp_grad_reduce_dtype=bf16"}).job.optimizer.name() == "fsdp");
   const Training training = nemo({"+model={fp8: true, fp8_hybrid: true, activations_checkpoint_granularity: full, "
                                   "activations_checkpoint_method: block, activations_checkpoint_num_layers: 3}"})
                                 .job.training;
@@ -99,9 +102,10 @@ TEST_CASE("a vocabulary that the file does not settle is asked for") {
 TEST_CASE("a NeMo file has NeMo's defaults and names") {
   CHECK(nemo({"~model.transformer_engine"}).job.training.software == Software::megatron_2022);
   const std::string core = "model.optim.name=mcore_distributed_optim";
-  CHECK_FALSE(nemo({core, "+model.optim.align_grad_reduce=false"}).job.optimizer.megatron.delay_grad_reduce);
+  CHECK_FALSE(
+      nemo({core, "+model.optim.align_grad_reduce=false"}).job.optimizer.as<MegatronOptions>().delay_grad_reduce);
   const ReadJob misnamed = nemo({core, "+model.optim.delay_grad_reduce=false"});
-  CHECK(misnamed.job.optimizer.megatron.delay_grad_reduce);
+  CHECK(misnamed.job.optimizer.as<MegatronOptions>().delay_grad_reduce);
   check_mentions(misnamed.notes.warnings, {"NeMo reads align_grad_reduce"});
   CHECK(nemo({"model.pipeline_model_parallel_size=4", "model.virtual_pipeline_model_parallel_size=2"})
             .job.training.release == Release::nemo_2_3);
@@ -115,7 +119,7 @@ TEST_CASE("NeMo files merge into one configuration, and a checkpoint's is read t
   Notes notes;
   const Job job = resolve(read_job_inputs(files, {}), notes, {.topology = false});
   CHECK(job.model.ffn == 32768);
-  CHECK(job.optimizer.kind == OptimizerKind::nemo_adam);
+  CHECK(job.optimizer.name() == "nemo-adam");
   CHECK(read_job("{num_layers: 2, hidden_size: 64, num_attention_heads: 4, encoder_seq_length: 16}", {"model.vocab=8"})
             .job.model.seq == 16);
 }

@@ -8,6 +8,7 @@
 #include "sim/job/options.hpp"
 #include "sim/job/schema.hpp"
 #include "sim/job/validity.hpp"
+#include "sim/optimizers/adam/adam.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/jobs.hpp"
 #include "tests/support/paths.hpp"
@@ -52,18 +53,21 @@ TEST_CASE("the model's defaults follow from its other keys") {
 }
 
 TEST_CASE("each optimizer has its upstream defaults") {
-  CHECK(job_with({"optimizer.kind=ddp"}).optimizer.adam.bucket_cap_mb == 25);
-  CHECK(job_with({"optimizer.dtype=bf16"}).optimizer.adam.grad_sync_dtype == DType::bf16);
-  CHECK(job_with({"optimizer.grad_sync_dtype=torch.float16"}).optimizer.adam.param_sync_dtype == DType::fp32);
-  CHECK(job_with({"optimizer={kind: adam-2022, grad_sync_dtype: fp16}"}).optimizer.adam.param_sync_dtype ==
+  CHECK(job_with({"optimizer.kind=ddp"}).optimizer.as<BucketOptions>().bucket_cap_mb == 25);
+  CHECK(job_with({"optimizer.dtype=bf16"}).optimizer.as<BucketOptions>().grad_sync_dtype == DType::bf16);
+  CHECK(job_with({"optimizer.grad_sync_dtype=torch.float16"}).optimizer.as<ApexOptions>().param_sync_dtype ==
+        DType::fp32);
+  CHECK(job_with({"optimizer={kind: adam-2022, grad_sync_dtype: fp16}"}).optimizer.as<ApexOptions>().param_sync_dtype ==
         DType::fp16);
-  const AdamOptions nemo = job_with({"optimizer.kind=nemo-adam"}).optimizer.adam;
+  const auto nemo = job_with({"optimizer.kind=nemo-adam"}).optimizer.as<ApexAdamOptions>();
   CHECK(nemo.contiguous_grad_buffer);
   CHECK(nemo.param_sync_dtype == DType::bf16);
   CHECK(nemo.store_param_remainders);
   CHECK_FALSE(nemo.store_params);
-  CHECK(job_with({"optimizer.kind=nemo-adam", "training.precision=fp16"}).optimizer.adam.store_params);
-  CHECK_FALSE(job_with({"optimizer={kind: nemo-adam, store_params: true}"}).optimizer.adam.store_param_remainders);
+  CHECK(job_with({"optimizer.kind=nemo-adam", "training.precision=fp16"}).optimizer.as<ApexAdamOptions>().store_params);
+  CHECK_FALSE(job_with({"optimizer={kind: nemo-adam, store_params: true}"})
+                  .optimizer.as<ApexAdamOptions>()
+                  .store_param_remainders);
 }
 
 TEST_CASE("later inputs win, and a stated value beats an assumed one") {
@@ -85,7 +89,7 @@ TEST_CASE("later inputs win, and a stated value beats an assumed one") {
 TEST_CASE("a setting without effect is a warning") {
   const std::vector<std::string> lamb{"optimizer.kind=lamb", "optimizer.bucket_cap_mb=5", "optimizer.fused_norm=true"};
   check_mentions(notes_with(lamb).warnings, {"bucket_cap_mb: 5 has no effect", "fused_norm has no effect", "fp16"});
-  CHECK(job_with(lamb).optimizer.adam.bucket_cap_mb == 100);
+  CHECK(get_option(job_with(lamb), "optimizer.bucket_cap_mb") == 100);
   check_mentions(notes_with({"optimizer={kind: megatron, bucket_size: 9}"}).warnings, {"unbounded"});
   CHECK_FALSE(job_with({"parallel={sequence_parallel: true, tp_overlap: true}"}).parallel.tp_overlap);
   CHECK(notes_with({}).warnings.empty());

@@ -9,6 +9,7 @@
 #include "sim/base/document.hpp"
 #include "sim/base/files.hpp"
 #include "sim/job/options.hpp"
+#include "sim/optimizers/lamb/lamb.hpp"
 #include "sim/plan/cursor.hpp"
 #include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"
@@ -69,12 +70,12 @@ TEST_CASE("Each flat element is reduced once and gathered once in a step") {
   std::mt19937 random(4);
   for (int round = 0; round < 300; ++round) {
     const Job job = round % 2 == 0 ? testing::random_listed_job(random) : testing::random_parallel_job(random);
-    if (job.optimizer.kind == OptimizerKind::fsdp) continue;
+    if (job.optimizer.name() == "fsdp") continue;
     INFO(to_json(to_value(job)));
     const Plan plan = make_plan(job, 8);
     for (const Program& program : plan.programs) {
-      const bool lamb = job.optimizer.kind == OptimizerKind::lamb;
-      const bool full_ar = lamb && job.optimizer.lamb.full_ar;
+      const bool lamb = job.optimizer.name() == "lamb";
+      const bool full_ar = lamb && job.optimizer.as<LambOptions>().full_ar;
       std::map<CollectiveOp, std::int64_t> expected;
       for (const Partition& partition : program.partitions) {
         const ShardLayout& layout = partition.layout;

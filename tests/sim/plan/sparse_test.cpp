@@ -9,11 +9,10 @@
 #include "sim/cluster/cluster.hpp"
 #include "sim/cost/kernel_cost.hpp"
 #include "sim/engine/simulator.hpp"
+#include "sim/optimizers/sparse/sparse.hpp"
 #include "sim/plan/check.hpp"
 #include "sim/plan/planner.hpp"
-#include "sim/plan/sparse/reduction.hpp"
 #include "sim/plan/sparse/traffic.hpp"
-#include "sim/plan/sparse/work.hpp"
 #include "sim/timeline/phases.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/jobs.hpp"
@@ -192,7 +191,8 @@ TEST_CASE("upstream's sparse defects are named under its own profile only") {
 }
 
 TEST_CASE("sparse jobs take their defaults from the set of constants, and refuse what cannot work") {
-  const SparseOptions bert = sparse_job(1, 10, 8, "oktopk_constants: bert, region_period: 16").optimizer.sparse;
+  const SparseOptions bert =
+      sparse_job(1, 10, 8, "oktopk_constants: bert, region_period: 16").optimizer.as<SparseOptions>();
   CHECK((bert.warmup_steps == 0 && bert.threshold_period == 128 && bert.region_period == 16 && bert.balance));
   check_mentions(input_error_of([] { sparse_job(1, 10, 8, "density: 0"); }), {"optimizer.density"});
   check_mentions(input_error_of([] { sparse_job(1, 10, 8, "density_schedule: [0.1]"); }), {"steps_per_epoch"});
