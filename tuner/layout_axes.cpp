@@ -50,9 +50,7 @@ std::vector<Axis> layout_axes(const Job& job, const Cluster& cluster) {
        Reach::workload},
   };
   if (software >= Software::megatron_2022) {
-    axes.push_back({"parallel.sequence_parallel", {false, true}, Reach::workload, false, [](const Job& at) {
-                      return at.parallel.tp > 1;
-                    }});
+    axes.push_back({"parallel.sequence_parallel", {false, true}, Reach::workload});
   }
   if (software >= Software::te_2023) {
     axes.push_back(sharding("parallel.cp", divisors_of(gpus, [&](std::int64_t cp) {

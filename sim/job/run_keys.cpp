@@ -62,6 +62,7 @@ void add_parallel_keys(std::vector<JobKey>& keys) {
   add("cp", integer(parallel<&Parallel::cp>, 1, max_degree), "Context-parallel size");
   add("ep", integer(parallel<&Parallel::ep>, 1, max_degree), "Expert-parallel size");
   add("sequence_parallel", flag(parallel<&Parallel::sequence_parallel>), "Split norms and dropout over tp too");
+  keys.back().idle = [](const Job& job, int) { return idle_if(job.parallel.tp == 1); };
   add("tp_overlap", flag(parallel<&Parallel::tp_overlap>), "Overlap tensor-parallel traffic with its GEMMs");
   add("p2p_overlap", flag(parallel<&Parallel::p2p_overlap>), "Overlap pipeline sends instead of batching them");
   add("moe_dispatcher", choice(parallel<&Parallel::moe_dispatcher>, {"alltoall", "allgather"}),

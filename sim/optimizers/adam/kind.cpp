@@ -43,7 +43,7 @@ Verdict check_adam_buffers(const Job& job) {
   return {};
 }
 
-void fill_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
+void own_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
   O& adam = job.optimizer.as<O>();
   if (!draft.find("optimizer.grad_sync_dtype")) adam.grad_sync_dtype = adam.dtype;
   if (!draft.find("optimizer.param_sync_dtype")) adam.param_sync_dtype = adam.dtype;
@@ -182,7 +182,7 @@ const OptimizerDescriptor& adam_kind() {
       .name = "adam",
       .options = AnyOptions(O{}),
       .keys = apex_adam_keys(has_smaller_groups),
-      .fill_defaults = fill_defaults,
+      .fill_defaults = own_defaults,
       .check = check,
       .plan = [](ProgramBuilder& builder) { plan_apex_adam(builder, {}); },
       .axes = [](const Job& job, int gpus_per_node) { return apex_axes(job, gpus_per_node, buffer_axes()); },

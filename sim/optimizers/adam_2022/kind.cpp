@@ -139,7 +139,7 @@ std::vector<JobKey> keys() {
       {{"fused_grad_copy", fields::flag(option<&Adam2022Options::fused_grad_copy>), "Copy gradients in one call"}});
 }
 
-void fill_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
+void own_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
   auto& adam = job.optimizer.as<ApexOptions>();
   if (!draft.find("optimizer.grad_sync_dtype")) adam.grad_sync_dtype = adam.dtype;
   if (!draft.find("optimizer.param_sync_dtype")) adam.param_sync_dtype = adam.grad_sync_dtype;
@@ -176,7 +176,7 @@ const OptimizerDescriptor& adam_2022_kind() {
       .name = "adam-2022",
       .options = AnyOptions(Adam2022Options{}),
       .keys = keys(),
-      .fill_defaults = fill_defaults,
+      .fill_defaults = own_defaults,
       .check = check,
       .plan = [](ProgramBuilder& builder) { Adam2022Planner(builder).plan(); },
       .axes =

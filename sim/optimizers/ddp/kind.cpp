@@ -24,7 +24,7 @@ std::vector<JobKey> own_keys() {
 }
 
 /// Megatron-LM's replicated optimizer has the bucket size of its distributed one.
-void fill_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
+void own_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
   const auto release = job.training.release;
   if (draft.find("optimizer.bucket_cap_mb") || !release || is_nemo(*release)) return;
   const std::int64_t elements = default_megatron_bucket_size(unchecked_data_parallel_size(job) > 0 ? job : Job{});
@@ -84,7 +84,7 @@ const OptimizerDescriptor& ddp_kind() {
       .keys = joined(moment_keys(), own_keys()),
       .has_expert_groups = true,
       .replicates_state = true,
-      .fill_defaults = fill_defaults,
+      .fill_defaults = own_defaults,
       .plan = plan,
       .axes = axes,
       .arithmetic_axes = arithmetic_axes,

@@ -14,7 +14,7 @@ std::vector<JobKey> own_keys() {
 }
 
 /// The one published recipe behind this pairing is llm-foundry's for MPT, which sets `attn_impl: triton`.
-void fill_defaults(Job& job, const JobDraft& draft, Notes& notes) {
+void own_defaults(Job& job, const JobDraft& draft, Notes& notes) {
   Training& training = job.training;
   if (training.software != Software::pytorch || !job.model.is_transformer()) return;
   if (draft.find("training.attention_kernel") || !training.flash_attention) return;
@@ -54,7 +54,7 @@ const OptimizerDescriptor& fsdp_kind() {
       .options = AnyOptions(FsdpOptions{}),
       .keys = joined(moment_keys(), own_keys()),
       .shards_weights = true,
-      .fill_defaults = fill_defaults,
+      .fill_defaults = own_defaults,
       .check = check,
       .plan = plan_fsdp,
       .axes = axes,

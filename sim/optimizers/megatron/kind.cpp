@@ -61,7 +61,7 @@ std::string bucket_in_force(const Job& job) {
   return elements_and_bytes(elements, megatron.gradient_type(job));
 }
 
-void fill_defaults(Job& job, const JobDraft& draft, Notes& notes) {
+void own_defaults(Job& job, const JobDraft& draft, Notes& notes) {
   O& megatron = job.optimizer.as<O>();
   // Megatron-core has one switch for storing weights in FP8 and gathering them so.
   if (!draft.find("optimizer.fp8_param_gather")) megatron.fp8_param_gather = job.training.fp8_params;
@@ -170,7 +170,7 @@ const OptimizerDescriptor& megatron_kind() {
       .keys = joined(moment_keys(), own_keys()),
       .framework = Framework::megatron_lm,
       .has_expert_groups = true,
-      .fill_defaults = fill_defaults,
+      .fill_defaults = own_defaults,
       .add_notes = add_notes,
       .explain_unread = explain_unread,
       .check = check,

@@ -35,7 +35,7 @@ std::vector<JobKey> keys() {
       });
 }
 
-void fill_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
+void own_defaults(Job& job, const JobDraft& draft, Notes& /*notes*/) {
   const auto absent = [&](std::string_view key) { return draft.find(key) == nullptr; };
   O& adam = job.optimizer.as<O>();
   if (absent("optimizer.grad_sync_dtype")) adam.grad_sync_dtype = adam.dtype;
@@ -142,7 +142,7 @@ const OptimizerDescriptor& nemo_adam_kind() {
       .options = AnyOptions(O{}),
       .keys = keys(),
       .framework = Framework::nemo,
-      .fill_defaults = fill_defaults,
+      .fill_defaults = own_defaults,
       .check = check,
       .plan = plan,
       .axes = axes,

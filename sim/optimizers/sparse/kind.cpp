@@ -79,7 +79,7 @@ std::vector<JobKey> own_keys() {
   };
 }
 
-void fill_defaults(Job& job, const JobDraft& draft, Notes& notes) {
+void own_defaults(Job& job, const JobDraft& draft, Notes& notes) {
   O& options = job.optimizer.as<O>();
   const auto absent = [&](std::string_view key) { return draft.find(key) == nullptr; };
   const OkTopkConstants constants = constants_of(options.oktopk_constants);
@@ -140,7 +140,7 @@ const OptimizerDescriptor& sparse_kind() {
       .name = "sparse",
       .options = AnyOptions(O{}),
       .keys = joined(moment_keys(), own_keys()),
-      .fill_defaults = fill_defaults,
+      .fill_defaults = own_defaults,
       .check = check,
       .plan = plan_sparse,
       .axes = [](const Job&, int) { return std::vector<Axis>{{"optimizer.balance", off_on()}}; },
