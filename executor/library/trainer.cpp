@@ -114,7 +114,7 @@ void Trainer::adopt_weights(bool are_equal) {
       if (rank_.number > 0) copy.write(piece, values);
     });
   }
-  load_state(rank_, [&](Field, int tensor, std::int64_t begin, std::span<float> values) {
+  load_state(rank_, [&](executor::Field, int tensor, std::int64_t begin, std::span<float> values) {
     copy.read(first[tensor].weight.from(begin), values);
   });
 }

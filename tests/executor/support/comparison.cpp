@@ -83,18 +83,18 @@ class TestModel {
   int spoilt_step_ = -1;
 };
 
-double error_of(TensorFile& saved, const Reference& reference, Field field) {
+double error_of(TensorFile& saved, const Reference& reference, executor::Field field) {
   double error = 0;
   double length = 0;
   for (const Reference::Part& part : reference.parts()) {
-    if (part.tensor->frozen && field != Field::param) continue;
-    const std::vector<double>& wanted = field == Field::param     ? part.weight
-                                        : field == Field::exp_avg ? part.exp_avg
-                                                                  : part.exp_avg_sq;
+    if (part.tensor->frozen && field != executor::Field::param) continue;
+    const std::vector<double>& wanted = field == executor::Field::param     ? part.weight
+                                        : field == executor::Field::exp_avg ? part.exp_avg
+                                                                            : part.exp_avg_sq;
     std::vector<float> found(wanted.size());
     saved.read(name_of(field) + ("/" + part.share.name), part.share.offset, found);
     for (std::int64_t at = 0; at < std::ssize(found); ++at) {
-      const double start = field == Field::param ? test_weight(part.share.name, part.share.offset + at) : 0;
+      const double start = field == executor::Field::param ? test_weight(part.share.name, part.share.offset + at) : 0;
       error += std::pow(found[at] - wanted[at], 2);
       length += std::pow(wanted[at] - start, 2);
     }
@@ -108,15 +108,15 @@ double tolerance_of(const Job& job) {
   const bool in_model_type = optimizer.name() == "lamb" || job.parallel.tp * job.parallel.pp > 1 ||
                              (optimizer.name() == "megatron" && !is_on(job, "optimizer.grad_reduce_in_fp32"));
   const bool has_master = is_on(job, "optimizer.store_params") || is_on(job, "optimizer.store_param_remainders");
-  const auto type = [&](const char* key) {
+  const auto type_at = [&](const char* key) {
     const Value name = get_option(job, key);
     return name == "fp32" ? DType::fp32 : name == "fp16" ? DType::fp16 : DType::bf16;
   };
   const auto of_type = [](DType type) { return type == DType::fp32 ? 2e-5 : type == DType::fp16 ? 2e-3 : 1.5e-2; };
   return std::max({of_type(in_model_type ? job.training.model_type() : DType::fp32),
-                   of_type(type("optimizer.grad_sync_dtype")),
-                   (is_on(job, "optimizer.with_scaled_states") ? 5 : 1) * of_type(type("optimizer.dtype")),
-                   of_type(has_master ? DType::fp32 : type("optimizer.param_sync_dtype")),
+                   of_type(type_at("optimizer.grad_sync_dtype")),
+                   (is_on(job, "optimizer.with_scaled_states") ? 5 : 1) * of_type(type_at("optimizer.dtype")),
+                   of_type(has_master ? DType::fp32 : type_at("optimizer.param_sync_dtype")),
                    is_on(job, "optimizer.e5m2_allgather") ? 1e-2 : 0});
 }
 
@@ -126,7 +126,7 @@ Comparison compare_with_reference(const LocalJob& local, const LocalJob& expecte
                                   const std::filesystem::path& checkpoint) {
   Rank rank(local.plan, network, device);
   Runner runner(rank);
-  load_state(rank, [&](Field, int tensor, std::int64_t first, std::span<float> values) {
+  load_state(rank, [&](executor::Field, int tensor, std::int64_t first, std::span<float> values) {
     const Share share = share_of(rank.plan, rank.number, tensor);
     for (float& value : values) value = test_weight(share.name, share.offset + first++);
   });
@@ -144,9 +144,9 @@ Comparison compare_with_reference(const LocalJob& local, const LocalJob& expecte
   Reference reference(expected.job, expected.plan, test_inputs(expected.plan));
   double expected_norm = 0;
   for (int step = 1; step <= compared_steps; ++step) expected_norm = reference.update(step);
-  comparison.update_error = error_of(saved, reference, Field::param);
-  comparison.exp_avg_error = error_of(saved, reference, Field::exp_avg);
-  comparison.exp_avg_sq_error = error_of(saved, reference, Field::exp_avg_sq);
+  comparison.update_error = error_of(saved, reference, executor::Field::param);
+  comparison.exp_avg_error = error_of(saved, reference, executor::Field::exp_avg);
+  comparison.exp_avg_sq_error = error_of(saved, reference, executor::Field::exp_avg_sq);
   // Clipping before the reduction knows only each replica's own norm.
   if (is_on(local.job, "optimizer.clip_after_ar")) comparison.norm_error = std::abs(norm / expected_norm - 1);
   return comparison;

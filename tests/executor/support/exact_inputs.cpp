@@ -27,8 +27,8 @@ std::vector<float> test_gradient(const Plan& plan, int step, int rank, int tenso
 }
 
 ReferenceInputs test_inputs(const Plan& plan) {
-  const auto start = [](Field field, const Share& share, std::span<float> values) {
-    if (field != Field::param) return;
+  const auto start = [](executor::Field field, const Share& share, std::span<float> values) {
+    if (field != executor::Field::param) return;
     for (std::int64_t at = share.offset; float& value : values) value = test_weight(share.name, at++);
   };
   const auto gradient = [&plan](std::int64_t step, int rank, int tensor, std::span<float> values) {
