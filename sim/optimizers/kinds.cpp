@@ -6,8 +6,7 @@
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
 #include "sim/model/tensors.hpp"
-#include "sim/plan/builder/model_parallel_sync.hpp"
-#include "sim/plan/replicas.hpp"
+#include "sim/plan/builder/steps.hpp"
 
 namespace stepcast {
 

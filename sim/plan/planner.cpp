@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "sim/job/descriptor.hpp"
-#include "sim/plan/builder/schedule_walk.hpp"
+#include "sim/plan/builder/steps.hpp"
 #include "sim/plan/builder/storage.hpp"
 
 namespace stepcast {

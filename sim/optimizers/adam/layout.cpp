@@ -7,8 +7,7 @@
 
 #include "sim/base/errors.hpp"
 #include "sim/base/units.hpp"
-#include "sim/plan/builder/update.hpp"
-#include "sim/plan/ranges.hpp"
+#include "sim/plan/builder/steps.hpp"
 
 namespace stepcast {
 namespace {

@@ -1,14 +1,139 @@
+#include <algorithm>
+#include <functional>
 #include <optional>
 
-#include "sim/optimizers/adam/gathers.hpp"
-#include "sim/plan/builder/model_parallel_sync.hpp"
-#include "sim/plan/builder/schedule_walk.hpp"
-#include "sim/plan/builder/update.hpp"
+#include "sim/optimizers/adam/layout.hpp"
+#include "sim/plan/builder/steps.hpp"
 
 namespace stepcast {
 namespace {
 
 constexpr int scalar_launches = 6;  ///< The one-element kernels with which Apex derives the clip factor.
+
+/// The weight gathers of today's Apex Adam. One group of buckets is in flight at a time, in forward order, which is
+/// descending.
+class ApexGathers {
+ public:
+  ApexGathers(ProgramBuilder& builder, ApexLayout& layout, const ProcessGroup& owners)
+      : builder_(builder),
+        layout_(layout),
+        owners_(owners),
+        status_(layout.buckets().size(), Status::sharded),
+        highest_sharded_(layout.buckets().size() - 1),
+        first_group_done_(builder.new_event()) {}
+
+  /// The buckets that the forward pass needs first: those of the tensor placed last.
+  BucketSpan first_group() const {
+    return layout_.buckets().holding[layout_.last_tensor_in(layout_.buckets().size() - 1)];
+  }
+
+  /// Begins a step with the first group in flight, as `start_first_group` leaves it at the end of the previous one.
+  void resume_first_group() {
+    in_flight_ = sharded_in(first_group());
+    in_flight_done_ = first_group_done_;
+    for (const int bucket : in_flight_) {
+      status_[bucket] = Status::in_flight;
+      // All slots are free here and at the step's end, so this takes the ones that the real call fills.
+      layout_.gather_call(bucket, owners_);
+    }
+  }
+
+  void start_first_group() {
+    std::ranges::fill(status_, Status::sharded);
+    start(sharded_in(first_group()), first_group_done_);
+  }
+
+  /// Makes a weight ready on the main stream, and prefetches the next group unless one is in flight.
+  void before_weight(int tensor) {
+    const BucketSpan span = layout_.buckets().holding[tensor];
+    if (span.begin == span.end) return;
+    builder_.upstream_hook(HostTask::weight_hook);
+    if (std::any_of(status_.begin() + span.begin, status_.begin() + span.end,
+                    [](Status status) { return status != Status::ready; })) {
+      start(sharded_in(span));
+      finish();
+    }
+    if (in_flight_.empty()) start_next_group();
+  }
+
+  void start_chunk(int chunk) {
+    std::vector<int> buckets;
+    for (std::size_t tensor = 0; tensor < builder_.tensors().size(); ++tensor) {
+      if (builder_.tensors()[tensor].chunk != chunk) continue;
+      for (const int bucket : sharded_in(layout_.buckets().holding[tensor])) buckets.push_back(bucket);
+    }
+    std::ranges::sort(buckets, std::greater{});
+    buckets.erase(std::unique(buckets.begin(), buckets.end()), buckets.end());
+    start(buckets);
+  }
+
+  /// Gathers whatever is still sharded, and waits for it.
+  void finish_all() {
+    if (layout_.weights_aliased()) start(sharded_in({0, layout_.buckets().size()}));
+    while (start_next_group()) {
+    }
+    finish();
+  }
+
+ private:
+  enum class Status { sharded, in_flight, ready };
+
+  std::vector<int> sharded_in(BucketSpan span) const {
+    std::vector<int> sharded;
+    for (int bucket = span.end - 1; bucket >= span.begin; --bucket) {
+      if (status_[bucket] == Status::sharded) sharded.push_back(bucket);
+    }
+    return sharded;
+  }
+
+  void start(const std::vector<int>& buckets, EventId done) {
+    finish();
+    in_flight_ = buckets;
+    in_flight_done_ = done;
+    for (const int bucket : buckets) status_[bucket] = Status::in_flight;
+    if (!layout_.weights_aliased() || owners_.shape.size > 1) {
+      builder_.upstream_host_work(HostTask::visit_bucket, static_cast<int>(buckets.size()));
+    }
+    if (owners_.shape.size == 1) return;
+    builder_.follow(owners_.stream, main_stream);
+    for (std::size_t index = 0; index < buckets.size(); ++index) {
+      Collective call = layout_.gather_call(buckets[index], owners_);
+      call.grouped_with_next = index + 1 < buckets.size();
+      builder_.collective({"weights", owners_.stream, buckets[index], Purpose::weight_gather}, call);
+    }
+    builder_.record(owners_.stream, done);
+  }
+
+  void start(const std::vector<int>& buckets) {
+    if (!buckets.empty()) start(buckets, builder_.new_event());
+  }
+
+  bool start_next_group() {
+    while (highest_sharded_ >= 0 && status_[highest_sharded_] != Status::sharded) --highest_sharded_;
+    if (highest_sharded_ < 0) return false;
+    start(sharded_in(layout_.buckets().holding[layout_.last_tensor_in(highest_sharded_)]));
+    return true;
+  }
+
+  void finish() {
+    if (in_flight_.empty()) return;
+    if (owners_.shape.size > 1) builder_.wait(main_stream, in_flight_done_);
+    for (const int bucket : in_flight_) {
+      status_[bucket] = Status::ready;
+      layout_.unpack(bucket, main_stream);
+    }
+    in_flight_.clear();
+  }
+
+  ProgramBuilder& builder_;
+  ApexLayout& layout_;
+  ProcessGroup owners_;
+  std::vector<Status> status_;
+  int highest_sharded_;  ///< No bucket above it is sharded.
+  std::vector<int> in_flight_;
+  EventId in_flight_done_ = 0;
+  EventId first_group_done_;
+};
 
 class ApexAdamPlanner {
  public:

@@ -2,9 +2,7 @@
 #include <optional>
 
 #include "sim/optimizers/adam/layout.hpp"
-#include "sim/plan/builder/model_parallel_sync.hpp"
-#include "sim/plan/builder/schedule_walk.hpp"
-#include "sim/plan/builder/update.hpp"
+#include "sim/plan/builder/steps.hpp"
 
 namespace stepcast {
 namespace {

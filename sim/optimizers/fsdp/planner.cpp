@@ -3,10 +3,8 @@
 #include <utility>
 
 #include "sim/optimizers/fsdp/fsdp.hpp"
-#include "sim/plan/builder/model_parallel_sync.hpp"
-#include "sim/plan/builder/schedule_walk.hpp"
-#include "sim/plan/builder/update.hpp"
-#include "sim/plan/ranges.hpp"
+#include "sim/plan/builder/steps.hpp"
+#include "sim/plan/builder/storage.hpp"
 
 namespace stepcast {
 namespace {

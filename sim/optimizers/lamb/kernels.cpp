@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "sim/optimizers/lamb/lamb.hpp"
-#include "sim/plan/builder/model_parallel_sync.hpp"
+#include "sim/plan/builder/steps.hpp"
 #include "sim/plan/builder/storage.hpp"
 
 namespace stepcast {

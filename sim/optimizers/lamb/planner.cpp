@@ -3,11 +3,8 @@
 #include <utility>
 
 #include "sim/optimizers/lamb/lamb.hpp"
-#include "sim/plan/builder/model_parallel_sync.hpp"
-#include "sim/plan/builder/schedule_walk.hpp"
+#include "sim/plan/builder/steps.hpp"
 #include "sim/plan/builder/storage.hpp"
-#include "sim/plan/builder/update.hpp"
-#include "sim/plan/ranges.hpp"
 
 namespace stepcast {
 namespace {

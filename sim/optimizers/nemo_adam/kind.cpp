@@ -1,7 +1,7 @@
 #include <algorithm>
 #include "sim/base/units.hpp"
 #include "sim/optimizers/adam/adam.hpp"
-#include "sim/plan/builder/model_parallel_sync.hpp"
+#include "sim/plan/builder/steps.hpp"
 #include "sim/plan/builder/storage.hpp"
 
 namespace stepcast {

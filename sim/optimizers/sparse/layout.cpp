@@ -8,7 +8,6 @@
 #include "sim/base/units.hpp"
 #include "sim/plan/builder/buckets.hpp"
 #include "sim/plan/builder/storage.hpp"
-#include "sim/plan/ranges.hpp"
 
 namespace stepcast {
 namespace {

@@ -5,8 +5,7 @@
 
 #include "sim/optimizers/sparse/sparse.hpp"
 #include "sim/plan/builder/buckets.hpp"
-#include "sim/plan/builder/schedule_walk.hpp"
-#include "sim/plan/builder/update.hpp"
+#include "sim/plan/builder/steps.hpp"
 
 namespace stepcast {
 namespace {

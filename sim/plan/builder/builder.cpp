@@ -1,11 +1,11 @@
 #include "sim/plan/builder/builder.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "sim/base/errors.hpp"
 #include "sim/base/units.hpp"
-#include "sim/plan/replicas.hpp"
 
 namespace stepcast {
 namespace {
@@ -17,6 +17,11 @@ void add_once(std::vector<std::string>& notes, const std::string& note) {
 }
 
 }  // namespace
+
+int replicas_within_node(GroupShape replicas, int gpus_per_node) {
+  const int room = std::max(1, gpus_per_node / replicas.stride);
+  return replicas.size <= room ? replicas.size : std::gcd(room, replicas.size);
+}
 
 Collective ProcessGroup::all_reduce(Range data, Reduction reduction) const {
   return {.op = CollectiveOp::all_reduce,

@@ -22,6 +22,9 @@ struct ProcessGroup {
   Collective all_gather(Range shard, Range whole) const;
 };
 
+/// The size of the largest groups that split `replicas` evenly and never straddle nodes.
+int replicas_within_node(GroupShape replicas, int gpus_per_node);
+
 /// Adds one stage's program to a plan. The `upstream_` members describe what only the user's framework does, and add
 /// nothing under the `native` profile. Only this class asks which profile it is.
 class ProgramBuilder {

@@ -1,4 +1,4 @@
-#include "sim/plan/builder/schedule_walk.hpp"
+#include "sim/plan/builder/steps.hpp"
 
 #include <algorithm>
 

@@ -5,7 +5,6 @@
 #include "sim/base/units.hpp"
 #include "sim/job/model_kernels.hpp"
 #include "sim/model/tensors.hpp"
-#include "sim/plan/ranges.hpp"
 
 namespace stepcast {
 namespace {

@@ -11,6 +11,18 @@ namespace stepcast {
 std::vector<int> trained_tensors(const ProgramBuilder& builder);
 void sort_by_registration(const ProgramBuilder& builder, std::vector<int>& tensors);
 
+/// Where a flat view keeps `extent`.
+inline Range span_of(const View& view, Extent extent) {
+  return {view.buffer, view.shift + extent.begin, extent.size()};
+}
+
+/// Where a view keeps the rank's own shard of `piece`. A packed view's only such piece is the whole layout.
+inline Range shard_of(const View& view, Extent piece, GroupShape owners) {
+  const std::int64_t shard = piece.size() / owners.size;
+  if (view.order == Order::local) return {view.buffer, view.shift + piece.begin / owners.size, shard};
+  return {view.buffer, view.shift + piece.begin, shard, owners};
+}
+
 /// A buffer over all of a layout's positions, or a rank's own where `order` is local.
 View allocate_view(ProgramBuilder& builder, const ShardLayout& layout, Order order, Buffer buffer);
 /// Allocates the moments, and the master weights that the partition's format calls for.

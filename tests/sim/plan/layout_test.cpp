@@ -7,7 +7,7 @@
 #include "sim/base/document.hpp"
 #include "sim/base/errors.hpp"
 #include "sim/job/options.hpp"
-#include "sim/plan/builder/multi_tensor.hpp"
+#include "sim/plan/builder/local_kernels.hpp"
 #include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"
 #include "tests/support/random_jobs.hpp"
