@@ -12,7 +12,6 @@
 #include "sim/base/files.hpp"
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
-#include "sim/formats/framework_change.hpp"
 #include "sim/formats/topology_inputs.hpp"
 #include "sim/plan/planner.hpp"
 
@@ -31,7 +30,8 @@ std::vector<std::string> listed_words(const Arguments& arguments, const std::str
 }
 
 SpaceRequest read_space(const Arguments& arguments, const LoadedJob& loaded) {
-  SpaceRequest request{.keeps_shards = arguments.has("--keep-shards")};
+  SpaceRequest request = request_for(loaded.draft, loaded.job);
+  request.keeps_shards = arguments.has("--keep-shards");
   for (const std::string& word : listed_words(arguments, "--also")) {
     const std::vector<std::string> names{"layout", "arithmetic"};
     (Setting{"what to search", word, {"--also"}}.choice(names) == 0 ? request.layout : request.arithmetic) = true;
@@ -39,8 +39,6 @@ SpaceRequest read_space(const Arguments& arguments, const LoadedJob& loaded) {
   for (const std::string& key : listed_words(arguments, "--freeze"))
     request.frozen.push_back(known_key(key, {"--freeze"}));
   request.ranges = read_ranges(arguments);
-  request.can_set = [&loaded](const std::string& key) { return framework_reads(loaded.draft, loaded.job, key); };
-  request.rules = framework_rules(loaded.draft, loaded.job);
   return request;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "sim/base/text.hpp"
@@ -15,45 +16,33 @@
 #include "sim/job/validity.hpp"
 #include "sim/plan/memory.hpp"
 #include "sim/plan/planner.hpp"
-#include "tuner/key_values.hpp"
+#include "tuner/space.hpp"
 
 namespace stepcast {
 namespace {
 
-using Edit = std::function<void(Job&)>;
-
-std::vector<Edit> memory_saving_edits() {
-  std::vector<Edit> list{
-      [](Job& job) { job.batch.micro = 1; },
-      [](Job& job) { job.training.recompute = Recompute::full; },
-      [](Job& job) { job.training.flash_attention |= can_fuse_attention(job); },
-      [](Job& job) { job.parallel.sequence_parallel = true; },
-      [](Job& job) { set_option(job, "optimizer.grad_reduce_in_fp32", false); },
-      [](Job& job) { set_option(job, "optimizer.grad_sync_dtype", name_of(job.training.model_type())); },
-      [](Job& job) {
-        set_option(job, "optimizer.kind", job.keys->first_kind_that(&OptimizerDescriptor::shards_weights).name);
-      },
-      [](Job& job) {
-        job.cluster.gpus = std::min(2 * job.cluster.gpus, max_ranks);
-        if (job.micro_batches() * job.batch.micro * job.data_parallel_size() != job.batch.global) job.batch.global *= 2;
-      },
+std::vector<Edits> memory_saving_edits(const Job& job) {
+  std::vector<Edits> list{
+      {{"batch.micro", 1}},
+      {{"training.recompute", "full"}},
+      {{"training.flash_attention", job.training.flash_attention || can_fuse_attention(job)}},
+      {{"parallel.sequence_parallel", true}},
+      {{"optimizer.grad_reduce_in_fp32", false}},
+      {{"optimizer.grad_sync_dtype", name_of(job.training.model_type())}},
+      {{"optimizer.kind", job.keys->first_kind_that(&OptimizerDescriptor::shards_weights).name}},
+      {{"cluster.gpus", 2 * job.cluster.gpus}, {"batch.global", job.batch.global * (1 + job.micro_batches() % 2)}},
   };
   for (const int factor : {2, 4, 8}) {
-    list.emplace_back([=](Job& job) { job.parallel.tp *= factor; });
-    list.emplace_back([=](Job& job) { job.parallel.pp *= factor; });
-    list.emplace_back([=](Job& job) { job.parallel.ep *= factor; });
+    for (const char* key : {"parallel.tp", "parallel.pp", "parallel.ep"})
+      list.push_back({{key, factor * get_option(job, key).number()}});
   }
   return list;
 }
 
-std::optional<MemoryReport> memory_of(const Job& job) {
-  try {
-    const Cluster cluster(job.cluster);
-    if (!is_valid(job, cluster.gpus_per_node())) return std::nullopt;
-    return peak_memory(make_plan(job, cluster.gpus_per_node()), cluster);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
+MemoryReport memory_of(const Job& job) {
+  const Cluster cluster(job.cluster);
+  require_valid(job, {}, cluster.gpus_per_node());
+  return peak_memory(make_plan(job, cluster.gpus_per_node()), cluster);
 }
 
 std::string largest_items(MemoryReport memory) {
@@ -67,12 +56,19 @@ std::string largest_items(MemoryReport memory) {
   return join(parts, ", ");
 }
 
-Remedy remedy_of(const Job& before, const Job& after, std::int64_t peak_bytes) {
-  const auto& from = before.optimizer;
-  const auto& to = after.optimizer;
-  if (from.kind != to.kind) return {peak_bytes, {{"optimizer.kind", from.name(), to.name()}}};
-  const std::vector<OptionChange> changes = changed_options(before, after);
-  return {peak_bytes, changes, changes.front().key.starts_with("optimizer.grad_")};
+/// Nothing where the edits make no job, or none that the framework takes.
+std::optional<Remedy> remedy_of(const Job& job, const Resolver& resolver, const FrameworkRules& rules,
+                                Edits edits) try {
+  const std::string key(edits.front().first);
+  rules.follow_layout(resolver.with(edits), edits);
+  const Job edited = resolver.with(edits);
+  // The rules are those of the user's own optimizer, and another's defaults are no changes to list.
+  if (key == "optimizer.kind")
+    return Remedy{memory_of(edited).peak_bytes, {{key, get_option(job, key), get_option(edited, key)}}};
+  if (rules.broken_by(edited)) return std::nullopt;
+  return Remedy{memory_of(edited).peak_bytes, changed_options(job, edited), key.starts_with("optimizer.grad_")};
+} catch (const InputError&) {
+  return std::nullopt;
 }
 
 std::string text_of(const Remedy& remedy) {
@@ -84,26 +80,21 @@ std::string text_of(const Remedy& remedy) {
 
 }  // namespace
 
-std::vector<Remedy> remedies_for(const Job& job, const FrameworkRules& rules) {
+std::vector<Remedy> remedies_for(const Job& job, const FrameworkRules& rules, const JobDraft& draft) {
   constexpr double notable_share = 0.98;
-  const double notable_bytes = notable_share * static_cast<double>(memory_of(job).value().peak_bytes);
+  const double notable_bytes = notable_share * static_cast<double>(memory_of(job).peak_bytes);
+  const Resolver resolver = resolver_around(job, draft);
   std::vector<Remedy> remedies;
-  for (const Edit& edit : memory_saving_edits()) {
-    Job edited = job;
-    edit(edited);
-    if (rules.follow_layout) rules.follow_layout(edited);
-    // The rules are those of the user's own optimizer.
-    if (edited.optimizer.kind == job.optimizer.kind && rules.broken_by(edited)) continue;
-    const auto reduced = memory_of(edited);
-    if (reduced && static_cast<double>(reduced->peak_bytes) < notable_bytes)
-      remedies.push_back(remedy_of(job, edited, reduced->peak_bytes));
+  for (const Edits& edits : memory_saving_edits(job)) {
+    const auto remedy = remedy_of(job, resolver, rules, edits);
+    if (remedy && static_cast<double>(remedy->peak_bytes) < notable_bytes) remedies.push_back(*remedy);
   }
   std::ranges::stable_sort(remedies, {}, &Remedy::peak_bytes);
   return remedies;
 }
 
 std::string describe_shortfall(const Job& leanest, const std::vector<Remedy>& remedies, std::int64_t memory_bytes) {
-  const MemoryReport memory = memory_of(leanest).value();
+  const MemoryReport memory = memory_of(leanest);
   std::string text = fmt::format("no setting fits in {}. The smallest need is {}: {}.", format_bytes(memory_bytes),
                                  format_bytes(memory.peak_bytes), largest_items(memory));
   if (!remedies.empty()) text += " Each of these alone would reduce it:";

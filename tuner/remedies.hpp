@@ -21,7 +21,7 @@ struct Remedy {
 };
 
 /// Those that save a notable share of a valid job's memory and that its framework allows, the leanest first.
-std::vector<Remedy> remedies_for(const Job& job, const FrameworkRules& rules);
+std::vector<Remedy> remedies_for(const Job& job, const FrameworkRules& rules, const JobDraft& draft = {});
 
 /// What the tuner throws when no setting fits.
 struct NothingFits : CheckFailure {

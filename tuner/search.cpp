@@ -12,15 +12,23 @@
 namespace stepcast {
 namespace {
 
-/// Calls `visit` with batches of the settled points that differ from the user's only on `axes`.
+/// Calls `visit` with batches of the settled points that differ from the user's only on `axes`, and suit their layout.
 template <class Visit>
 void for_each_batch(const Space& space, const std::vector<int>& axes, std::size_t batch_size, const Crew& crew,
                     const Visit& visit) {
   Point point = space.own_point();
   for (const int axis : axes) point[axis] = 0;
   std::vector<Point> batch;
+  Point context;
+  Choices choices;
+  const auto suits = [&] {
+    const Point now = space.context_of(point);
+    if (now == point) return true;
+    if (std::exchange(context, now) != now) choices = space.choices_at(now);
+    return std::ranges::all_of(axes, [&](int axis) { return std::ranges::binary_search(choices[axis], point[axis]); });
+  };
   for (bool more = true; more && !crew.stopped;) {
-    if (space.settled(point) == point) batch.push_back(point);
+    if (suits() && space.settled(point) == point) batch.push_back(point);
     more = next_combination(space, axes, point);
     if (batch.size() == batch_size || !more) visit(std::exchange(batch, {}));
   }
@@ -82,10 +90,11 @@ class Descent {
   void sample(std::size_t count) {
     std::mt19937 random(1);
     Point point = ranking(Goal::fastest).front()->first;
+    const Choices choices = space_.choices_at(point);
     std::vector<Point> points;
     for (std::size_t attempt = 0; attempt < 4 * count && points.size() < count; ++attempt) {
       for (std::size_t axis = 0; axis < point.size(); ++axis) {
-        if (space_.axes()[axis].reach != Reach::workload) point[axis] = random() % space_.axes()[axis].values.size();
+        if (space_.axes()[axis].reach != Reach::workload) point[axis] = choices[axis][random() % choices[axis].size()];
       }
       if (auto settled = space_.settled(point)) points.push_back(std::move(*settled));
     }
@@ -99,8 +108,9 @@ class Descent {
     for (const Point& centre : centres) {
       if (!expanded_.insert(centre).second) continue;
       any = true;
+      const Choices choices = space_.choices_at(centre);
       for (int axis = 0; axis < std::ssize(centre); ++axis) {
-        for (Point& point : points_along(space_, centre, axis)) points.push_back(std::move(point));
+        for (Point& point : points_along(space_, centre, choices, axis)) points.push_back(std::move(point));
       }
     }
     if (any) evaluate(points);
@@ -111,9 +121,11 @@ class Descent {
   bool expand_in_pairs(const Point& centre) {
     if (!paired_.insert(centre).second) return false;
     std::vector<std::pair<std::size_t, int>> moves;
+    const Choices choices = space_.choices_at(centre);
     for (std::size_t axis = 0; axis < centre.size(); ++axis) {
-      if (centre[axis] > 0) moves.emplace_back(axis, centre[axis] - 1);
-      if (centre[axis] + 1U < space_.axes()[axis].values.size()) moves.emplace_back(axis, centre[axis] + 1);
+      const auto here = std::ranges::equal_range(choices[axis], centre[axis]);
+      if (here.begin() != choices[axis].begin()) moves.emplace_back(axis, *(here.begin() - 1));
+      if (here.end() != choices[axis].end()) moves.emplace_back(axis, *here.end());
     }
     std::vector<Point> points;
     for (const auto& [first, first_value] : moves) {
@@ -174,10 +186,11 @@ class Descent {
 
 }  // namespace
 
-std::vector<Point> points_along(const Space& space, const Point& point, int axis) {
+std::vector<Point> points_along(const Space& space, const Point& point, const Choices& choices, int axis) {
   std::vector<Point> points;
   Point other = point;
-  for (other[axis] = 0; other[axis] < space.axes()[axis].values.size(); ++other[axis]) {
+  for (const std::uint16_t value : choices[axis]) {
+    other[axis] = value;
     if (auto settled = space.settled(other); settled && *settled != point) points.push_back(std::move(*settled));
   }
   return points;

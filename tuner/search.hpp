@@ -15,7 +15,7 @@ void search_exhaustively(const Space& space, const Standards& standards, Evaluat
 /// bound shows that a safe one with no more memory is clearly faster.
 void search_by_descent(const Space& space, const Standards& standards, Evaluator& evaluator, const Crew& crew);
 
-/// The settled points that differ from `point` on one axis.
-std::vector<Point> points_along(const Space& space, const Point& point, int axis);
+/// The settled points that differ from `point` by another of its `choices` on one axis.
+std::vector<Point> points_along(const Space& space, const Point& point, const Choices& choices, int axis);
 
 }  // namespace stepcast

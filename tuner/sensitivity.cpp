@@ -39,9 +39,9 @@ void weigh_axis(const Survey& survey, const Point& recommended, int axis, Advice
     point[axis] = value;
     return space.settled(point);
   };
-  survey.searched.evaluate(points_along(space, recommended, axis), [&](std::int64_t bytes) {
-    return bytes <= survey.standards.memory_bytes() ? (1 + tie_share) * seconds : 0;
-  });
+  survey.searched.evaluate(
+      points_along(space, recommended, space.choices_at(recommended), axis),
+      [&](std::int64_t bytes) { return bytes <= survey.standards.memory_bytes() ? (1 + tie_share) * seconds : 0; });
   if (const auto undone = with(space.own_point()[axis])) {
     const Evaluation& evaluation = survey.searched.simulated(*undone);
     if (evaluation.valid) advice.saved_seconds = evaluation.seconds - seconds;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "sim/formats/framework_rules.hpp"
+#include "sim/job/resolve.hpp"
 #include "tuner/axis.hpp"
 #include "tuner/key_values.hpp"
 
@@ -22,12 +23,23 @@ struct SpaceRequest {
   /// Whether the user's framework has a way to set a key. Empty where it has one for all.
   std::function<bool(const std::string& key)> can_set;
   FrameworkRules rules;  ///< What the user's framework allows.
+  JobDraft draft;        ///< What the user stated. No default replaces those keys.
 };
+
+/// For a job that `draft` resolves to, within what its framework can set and allows. It refers to its arguments.
+SpaceRequest request_for(const JobDraft& draft, const Job& job);
+
+/// Edits the job's draft so that the batch, the racks, the release and the keys in `held` stay unless they are edited.
+Resolver resolver_around(const Job& job, const JobDraft& draft, std::vector<std::string> held = {});
 
 /// For each axis, the index of a value.
 using Point = std::vector<std::uint16_t>;
 
-/// The jobs that differ from the user's only along the axes. Each axis includes the user's own value.
+/// For each axis, the indices of some values, ascending.
+using Choices = std::vector<std::vector<std::uint16_t>>;
+
+/// The jobs that the user's draft resolves to when it is edited along the axes. Each axis includes the user's own
+/// value, and those of every layout in the space.
 class Space {
  public:
   /// A range for a key that cannot be tuned, or with a value that the framework forbids, is an InputError.
@@ -35,9 +47,11 @@ class Space {
 
   const std::vector<Axis>& axes() const { return axes_; }
   const Job& own_job() const { return job_; }
-  const FrameworkRules& rules() const { return rules_; }
+  const SpaceRequest& request() const { return request_; }
   const Point& own_point() const { return own_point_; }
-  /// The number of points, valid or not.
+  /// The values that suit the point's layout, such as the bucket sizes that fit its share of a layer.
+  Choices choices_at(const Point& point) const;
+  /// The number of points, valid or not, if each layout had as many choices as the user's.
   double size() const;
   int changes_at(const Point& point) const;
 
@@ -50,17 +64,20 @@ class Space {
 
  private:
   void add_axis(Axis axis);
-  void make_implied_changes(Job& job) const;
+  Job job_with(Edits edits) const;
+  /// The optimizer's axes for a job's layout, without those that have a range. None where the layout breaks a rule.
+  std::vector<Axis> axes_to_suit(const Job& job) const;
+  void add_values_of_other_layouts(std::vector<Axis>& axes) const;
   /// What forbids a value, under the user's settings and after any one change to them. Null where nothing does.
   const FrameworkRules::Restriction* objection_to(const Axis& axis, const Value& value,
                                                   const std::vector<Axis>& axes) const;
 
   Job job_;
   Cluster cluster_;
-  FrameworkRules rules_;
+  SpaceRequest request_;
+  Resolver resolver_;
   std::vector<Axis> axes_;
   Point own_point_;
-  std::vector<std::function<void(Job&, int value)>> setters_;
 };
 
 /// Steps through all combinations of the given axes' values. Returns false after the last, back at the first.

@@ -67,11 +67,12 @@ struct Tuner::State {
     const Result& leader = *ranked(searched.results(), Goal::fastest, space, standards).front();
     if (standards.fits(leader.second)) return;
     const Job leanest = space.job_at(leader.first);
-    const NothingFits::Findings findings{.baseline = tuned_job(space.own_point()),
-                                         .leanest = leanest,
-                                         .smallest_bytes = leader.second.peak_bytes,
-                                         .simulated = crew.simulated,
-                                         .remedies = remedies_for(leanest, space.rules())};
+    const NothingFits::Findings findings{
+        .baseline = tuned_job(space.own_point()),
+        .leanest = leanest,
+        .smallest_bytes = leader.second.peak_bytes,
+        .simulated = crew.simulated,
+        .remedies = remedies_for(leanest, space.request().rules, space.request().draft)};
     const std::string shortfall = describe_shortfall(leanest, findings.remedies, standards.memory_bytes());
     throw NothingFits(crew.stopped ? "the search stopped early, and so far " + shortfall : shortfall, findings);
   }

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <utility>
 
-#include "sim/formats/framework_change.hpp"
 #include "tuner/tuner.hpp"
 
 namespace stepcast::viewer {
@@ -18,12 +17,6 @@ std::vector<Value> thinned(const std::vector<Value>& values) {
   chosen.reserve(most);
   for (std::size_t index = 0; index < most; ++index) chosen.push_back(values[index * (values.size() - 1) / (most - 1)]);
   return chosen;
-}
-
-SpaceRequest space_of(const Simulated& own, bool with_layout) {
-  return {.layout = with_layout,
-          .can_set = [&own](const std::string& key) { return framework_reads(own.draft, own.job, key); },
-          .rules = framework_rules(own.draft, own.job)};
 }
 
 /// Wakes the window often enough to show progress, and not so often that drawing slows the work.
@@ -45,7 +38,12 @@ class ProgressWaker {
 
 Session::Edits Search::Result::edits_for(const std::vector<OptionChange>& changes) const {
   Session::Edits edits = start;
-  for (const OptionChange& change : changes) edits[change.key] = typed(change.to);
+  Edits listed;
+  for (const OptionChange& change : changes) listed.emplace_back(change.key, change.to);
+  // The search held some keys whose defaults these changes would move, such as the global batch.
+  for (const OptionChange& moved : changed_options(tuning.baseline.job, resolver.with(listed)))
+    edits[moved.key] = typed(moved.from);
+  for (const auto& [key, value] : listed) edits[std::string(key)] = typed(value);
   return edits;
 }
 
@@ -69,8 +67,10 @@ void Search::start(const Session& session, bool tunes_layout) {
         return !control->cancelled;
       };
       const Simulated& own = *document->simulated;
-      Tuner tuner(own.job, own.cluster, {.space = space_of(own, tunes_layout), .proceed = proceed});
-      return [this, control, result = Result{tuner.tune(), tuner.trials(), edits}] {
+      TuneOptions options{.space = request_for(own.draft, own.job), .proceed = proceed};
+      options.space.layout = tunes_layout;
+      Tuner tuner(own.job, own.cluster, options);
+      return [this, control, result = Result{tuner.tune(), tuner.trials(), edits, Resolver(own.draft)}] {
         if (control == control_) result_ = result;
       };
     } catch (const std::exception& error) {
@@ -90,7 +90,7 @@ void Search::update(const Session& session) {
 }
 
 void HeatMap::find_axes(const Simulated& simulated) {
-  const Space space(simulated.job, simulated.cluster, space_of(simulated, false));
+  const Space space(simulated.job, simulated.cluster, request_for(simulated.draft, simulated.job));
   axes_.clear();
   for (const Axis& axis : space.axes()) axes_.push_back({axis.key, thinned(axis.values)});
   std::ranges::stable_partition(axes_, [](const KeyValues& axis) { return axis.values.size() > 2; });

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "sim/job/resolve.hpp"
 #include "tuner/sweep.hpp"
 #include "tuner/tuning.hpp"
 #include "viewer/session.hpp"
@@ -29,6 +30,7 @@ class Search {
     Tuning tuning;
     std::vector<Trial> trials;
     Session::Edits start;  ///< Those in force when it began.
+    Resolver resolver;     ///< Of the draft with those edits.
 
     Session::Edits edits_for(const std::vector<OptionChange>& changes) const;
     Session::Edits edits_for(const Job& job) const;

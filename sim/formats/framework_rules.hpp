@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "sim/job/draft.hpp"
 #include "sim/job/job.hpp"
 
 namespace stepcast {
@@ -17,8 +18,8 @@ struct FrameworkRules {
 
   /// The framework would refuse, or silently override, a job that breaks one.
   std::vector<Restriction> restrictions;
-  /// Makes the changes that the framework makes by itself under a new layout. May be empty.
-  std::function<void(Job&)> follow_layout;
+  /// Amends the edits that go with a job's new layout by those that the framework makes by itself.
+  std::function<void(const Job&, Edits&)> follow_layout = [](const Job&, Edits&) {};
 
   /// The first restriction that the job breaks, or null.
   const Restriction* broken_by(const Job& job) const {

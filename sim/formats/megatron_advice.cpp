@@ -186,9 +186,9 @@ FrameworkRules megatron_rules(const Job& own, const LaunchFile& file) {
               [](const Job& job) { return job.env.cuda_device_max_connections != 1; });
   const bool starts_overlapping = own.parallel.vpp == 1 && rules.given("--no-overlap-p2p-communication").empty();
   const bool keeps_queues = !rules.given(fsdp_flags).empty();
-  return std::move(rules).take([=, queues = own.env.cuda_device_max_connections](Job& job) {
-    if (starts_overlapping && job.parallel.vpp > 1) job.parallel.p2p_overlap = true;
-    if (keeps_queues && job.env.cuda_device_max_connections == 1) job.env.cuda_device_max_connections = queues;
+  return std::move(rules).take([=](const Job& job, Edits& edits) {
+    if (starts_overlapping && job.parallel.vpp > 1) edits.emplace_back("parallel.p2p_overlap", true);
+    if (keeps_queues) std::erase_if(edits, [](const auto& edit) { return edit.first.starts_with("env."); });
   });
 }
 

@@ -135,10 +135,10 @@ FrameworkRules nemo_rules(const Job& own, const LaunchFile& file, bool has_file)
   rules.add_core_rules("model.override_vocab_size");
   add_optimizer_rules(rules, own, o2);
   add_layout_rules(rules, own, o2, !has_file || !rules.given("model.mcore_gpt").empty());
-  return std::move(rules).take([could = can_reduce_early(own)](Job& job) {
-    if (job.optimizer.name() == "ddp" && could && !can_reduce_early(job))
-      set_option(job, "optimizer.overlap_grad_sync", false);
-  });
+  return std::move(rules).take(
+      [could = own.optimizer.name() == "ddp" && can_reduce_early(own)](const Job& job, Edits& edits) {
+        if (could && !can_reduce_early(job)) edits.emplace_back("optimizer.overlap_grad_sync", false);
+      });
 }
 
 }  // namespace stepcast::spelling

@@ -102,7 +102,7 @@ void RuleList::add_core_rules(std::string_view vocabulary) {
         [size = count(vocabulary)](const Job& job) { return size % job.parallel.tp == 0; });
 }
 
-FrameworkRules RuleList::take(std::function<void(Job&)> follow_layout) && {
+FrameworkRules RuleList::take(std::function<void(const Job&, Edits&)> follow_layout) && {
   rules_.follow_layout = std::move(follow_layout);
   return std::move(rules_);
 }

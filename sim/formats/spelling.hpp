@@ -68,7 +68,7 @@ class RuleList {
   /// The rules of Megatron-core, on which both frameworks run. `vocabulary` names a size that is not padded further.
   void add_core_rules(std::string_view vocabulary);
 
-  FrameworkRules take(std::function<void(Job&)> follow_layout) &&;
+  FrameworkRules take(std::function<void(const Job&, Edits&)> follow_layout) &&;
 
  private:
   const Job& own_;

@@ -7,8 +7,6 @@
 #include "sim/base/document.hpp"
 #include "sim/job/descriptor.hpp"
 #include "sim/job/fields.hpp"
-#include "sim/job/hardware.hpp"
-#include "sim/job/listed_model.hpp"
 #include "sim/job/options.hpp"
 
 namespace stepcast {
@@ -22,8 +20,6 @@ class Defaults {
   Defaults(Job& job, const JobDraft& draft, Notes& notes) : job_(job), draft_(draft), notes_(notes) {}
 
   void fill() {
-    fill_recorded_defaults(job_, draft_);
-    fill_hardware_defaults(job_, draft_, notes_);
     fill_release();
     fill_experts();
     if (job_.model.is_transformer()) {

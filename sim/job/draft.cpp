@@ -54,7 +54,8 @@ void JobDraft::ask_for(const std::string& key, Origin origin, std::string reason
 
 const Setting* JobDraft::find(std::string_view key) const {
   const auto found = entries.find(key);
-  return found == entries.end() || found->second.setting.value.is_null() ? nullptr : &found->second.setting;
+  if (found == entries.end()) return beneath ? beneath->find(key) : nullptr;
+  return found->second.setting.value.is_null() ? nullptr : &found->second.setting;
 }
 
 void JobDraft::merge(JobDraft later) {

@@ -3,6 +3,8 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "sim/base/notes.hpp"
 #include "sim/job/job.hpp"
@@ -40,6 +42,7 @@ struct JobDraft {
   Framework framework = Framework::none;
   LaunchFile launch;
   const KeyTable* keys = &built_in_keys();  ///< With the kinds that `optimizer.kind` may name.
+  const JobDraft* beneath = nullptr;  ///< Where `find` looks for a key that has no entry here.
 
   void set(const std::string& key, Value value, Origin origin);
   void assume(const std::string& key, Value value, Origin origin, std::string reason);
@@ -50,6 +53,9 @@ struct JobDraft {
   /// transformer's shape replace each other.
   void merge(JobDraft later);
 };
+
+/// Dotted keys and their new values, where null asks for the default. The later of two edits of a key wins.
+using Edits = std::vector<std::pair<std::string_view, Value>>;
 
 /// Reads a parsed job file. A relative path to a cluster file counts from the folder of `source`, if it is there.
 JobDraft draft_of_job_file(const Value& document, const std::string& source);

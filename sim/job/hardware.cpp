@@ -77,9 +77,8 @@ void fill_segment(Job& job, const Hardware& hardware, const JobDraft& draft, Not
 
 }  // namespace
 
-void fill_hardware_defaults(Job& job, const JobDraft& draft, Notes& notes) {
+void fill_hardware_defaults(Job& job, const Hardware& hardware, const JobDraft& draft, Notes& notes) {
   if (job.model.empty()) return;
-  const Hardware hardware = hardware_of(job.cluster).value_or(Hardware{});
   fill_segment(job, hardware, draft, notes);
   if (!job.model.is_transformer() && !lists_kernels(job.model)) return;
   if (job.model.is_transformer()) {

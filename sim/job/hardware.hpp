@@ -20,7 +20,7 @@ struct Hardware {
 std::optional<Hardware> hardware_of(const ClusterChoice& choice);
 
 /// Fills in what depends on the GPU: the precision, TF32, fused attention and the job's share of each rack.
-void fill_hardware_defaults(Job& job, const JobDraft& draft, Notes& notes);
+void fill_hardware_defaults(Job& job, const Hardware& hardware, const JobDraft& draft, Notes& notes);
 
 /// False where the job's framework has no fused attention for its GPU or its precision.
 bool can_fuse_attention(const Job& job);

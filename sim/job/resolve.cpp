@@ -2,37 +2,42 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "sim/base/document.hpp"
 #include "sim/base/text.hpp"
 #include "sim/job/defaults.hpp"
-#include "sim/job/keys.hpp"
+#include "sim/job/listed_model.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/validity.hpp"
 
 namespace stepcast {
 namespace {
 
-/// The stated keys alone. Those that mean nothing for this job are checked, then left out.
-Job read_stated(const JobDraft& draft, Notes& notes) {
-  Job job{.keys = draft.keys};
-  job.model.runs = draft.runs;
-  // The kind says where its other keys go.
-  if (const Setting* kind = draft.find("optimizer.kind")) draft.keys->key_of(*kind).field.read(job, *kind);
-  for (const auto& [name, entry] : draft.entries) {
-    const JobKey& key = draft.keys->key_of(entry.setting);
-    if (!entry.setting.value.is_null()) key.field.read(job, entry.setting);
-  }
-  for (const JobKey& key : draft.keys->all()) {
-    const auto found = draft.entries.find(key.name);
-    if (found == draft.entries.end()) continue;
-    const auto& [setting, assumption, why_unknown] = found->second;
-    if (!key.applies_to(job)) {
-      key.field.reset(job);
-    } else if (!assumption.empty()) {
-      notes.assumptions.push_back(fmt::format("{} is {}: {}", key.name, plain_text(setting.value), assumption));
+void read_entries(const JobDraft& draft, Job& job, std::vector<const JobKey*>& keys) {
+  const auto read = [&](const Setting& setting) {
+    const Field& field = keys.emplace_back(&draft.keys->key_of(setting))->field;
+    setting.value.is_null() ? field.reset(job) : field.read(job, setting);
+  };
+  // The kind says where its other keys go, so it comes first, and those beneath are read again.
+  if (const auto kind = draft.entries.find("optimizer.kind"); kind != draft.entries.end()) {
+    read(kind->second.setting);
+    if (draft.beneath) {
+      for (const auto& [name, entry] : draft.beneath->entries) {
+        if (name.starts_with("optimizer.") && name != kind->first) read(entry.setting);
+      }
     }
   }
-  return job;
+  for (const auto& [name, entry] : draft.entries) read(entry.setting);
+}
+
+void note_assumptions(const Job& job, const JobDraft& draft, Notes& notes) {
+  for (const JobKey& key : job.keys->all()) {
+    const auto found = draft.entries.find(key.name);
+    if (found == draft.entries.end() || found->second.assumption.empty() || !key.applies_to(job)) continue;
+    const auto& [setting, assumption, why_unknown] = found->second;
+    notes.assumptions.push_back(fmt::format("{} is {}: {}", key.name, plain_text(setting.value), assumption));
+  }
 }
 
 void require_known(const JobDraft& draft) {
@@ -81,44 +86,68 @@ void require_own_release(const Job& job, const JobDraft& draft) {
                        : "megatron-lm-0.21 or megatron-lm-0.13 for a Megatron-LM script");
 }
 
-Job fill(const JobDraft& draft, Notes& notes) {
-  Job job = read_stated(draft, notes);
-  fill_defaults(job, draft, notes);
-  warn_of_unread_keys(job, draft, notes);
-  settle_idle_settings(job, draft, notes);
-  return job;
+}  // namespace
+
+Resolver::Resolver(JobDraft draft) : draft_(std::move(draft)), stated_{.keys = draft_.keys} {
+  stated_.model.runs = draft_.runs;
+  read_entries(draft_, stated_, stated_keys_);
+  hardware_ = hardware_of(stated_.cluster).value_or(Hardware{});
 }
 
-}  // namespace
+Job Resolver::fill(const Edits& edits, Notes* heard) const {
+  JobDraft edited{.framework = draft_.framework, .keys = draft_.keys, .beneath = &draft_};
+  for (const auto& [key, value] : edits) edited.set(std::string(key), value, {"an edit"});
+  Job job = stated_;
+  std::vector<const JobKey*> keys = stated_keys_;
+  read_entries(edited, job, keys);
+  // Keys that mean nothing for this job have been checked, and are left out.
+  for (const JobKey* key : keys) {
+    if (!key->applies_to(job)) key->field.reset(job);
+  }
+  Notes unheard;
+  Notes& notes = heard ? *heard : unheard;
+  if (heard) note_assumptions(job, draft_, notes);
+  fill_recorded_defaults(job, edited);
+  fill_hardware_defaults(job, hardware_, edited, notes);
+  fill_defaults(job, edited, notes);
+  if (heard) warn_of_unread_keys(job, draft_, notes);
+  settle_idle_settings(job, edited, notes);
+  return job;
+}
 
 Job resolve(const JobDraft& draft, Notes& notes, Needs needs) {
   require_known(draft);
   require_whole_model(draft, needs.model);
   notes.assumptions.insert(notes.assumptions.end(), draft.notes.assumptions.begin(), draft.notes.assumptions.end());
   notes.warnings.insert(notes.warnings.end(), draft.notes.warnings.begin(), draft.notes.warnings.end());
-  Job job = fill(draft, notes);
+  Job job = Resolver(draft).unedited(notes);
   require_own_release(job, draft);
   require_cluster(job, needs);
   require_valid(job, draft);
   return job;
 }
 
-Value job_file_of(const JobDraft& draft, const Job& job) {
-  JobDraft kept{.keys = draft.keys};
-  const auto keep = [&](const JobKey& key) { kept.set(key.name, key.field.write(job), {}); };
-  for (const JobKey& key : draft.keys->all()) {
-    if (key.applies_to(job) && draft.find(key.name)) keep(key);
+JobDraft draft_of_job(const Job& job, const JobDraft& draft, const std::vector<std::string>& held) {
+  JobDraft kept{.keys = job.keys};
+  kept.runs = job.model.runs;
+  for (const JobKey& key : job.keys->all()) {
+    const bool stated = draft.find(key.name) || std::ranges::count(held, key.name) > 0;
+    if (stated && key.applies_to(job)) kept.set(key.name, key.field.write(job), {});
   }
-  // So that the file keeps its meaning when the default moves on.
-  if (job.training.release) keep(*draft.keys->find("training.release"));
   // Stating one key can move another's default, so repeat until nothing new has to be stated.
   for (std::size_t count = 0; count != kept.entries.size() + 1;) {
     count = kept.entries.size() + 1;
-    Notes unused;
-    for (const OptionChange& change : changed_options(fill(kept, unused), job)) keep(*draft.keys->find(change.key));
+    for (const OptionChange& change : changed_options(Resolver(kept).with({}), job))
+      kept.set(change.key, change.to, {});
   }
+  return kept;
+}
+
+Value job_file_of(const JobDraft& draft, const Job& job) {
+  // The release is stated so that the file keeps its meaning when the default moves on.
+  const JobDraft kept = draft_of_job(job, draft, {"training.release"});
   Value document = Value::Object{{"version", job_format_version}};
-  for (const JobKey& key : draft.keys->all()) {
+  for (const JobKey& key : job.keys->all()) {
     if (const Setting* setting = kept.find(key.name)) document[key.section()][key.short_name()] = setting->value;
   }
   return document;

@@ -10,10 +10,9 @@ namespace stepcast::testing {
 
 /// All that `tune --also layout,arithmetic` may change. The request refers to its arguments.
 inline SpaceRequest widest_request(const JobDraft& draft, const Job& job) {
-  return {.layout = true,
-          .arithmetic = true,
-          .can_set = [&](const std::string& key) { return framework_reads(draft, job, key); },
-          .rules = framework_rules(draft, job)};
+  SpaceRequest request = request_for(draft, job);
+  request.layout = request.arithmetic = true;
+  return request;
 }
 
 /// The end of a random walk through the space: a job that some cluster could make the tuner recommend.

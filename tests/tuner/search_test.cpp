@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 
 #include "sim/base/document.hpp"
 #include "sim/base/errors.hpp"
@@ -178,6 +179,62 @@ optimizer: {kind: megatron, grad_reduce_in_fp32: true})");
   CHECK(advised.parallel.tp * advised.parallel.pp > 1);
   CHECK((advised.parallel.tp == 1 || advised.env.cuda_device_max_connections == 1));
   CHECK(tuning.recommended.step_seconds == predict_step(advised, Cluster(job.cluster)).seconds);
+}
+
+TEST_CASE("each layout is tried with its own bucket sizes") {
+  const auto job_with = [](const std::string& tp) {
+    return job_from(R"(
+model: {layers: 2, hidden: 6144, heads: 48, vocab: 4096, seq: 128}
+cluster: {topology: dgx-a100, gpus: 8}
+batch: {global: 8}
+optimizer: {kind: nemo-adam}
+parallel: {tp: )" + tp +
+                    "}");
+  };
+  const Job own = job_with("1");
+  const Cluster cluster(own.cluster);
+  const auto only_caps = [](const std::string& key) { return key == "optimizer.bucket_cap_mb"; };
+  const auto caps_of = [&](const Job& job) { return Space(job, cluster, {.can_set = only_caps}).axes().at(0).values; };
+  REQUIRE(caps_of(own) != caps_of(job_with("4")));
+
+  Tuner tuner(own, cluster, {.space = {.ranges = {{"parallel.tp", {4}}}, .can_set = only_caps}, .exhaustive = true});
+  tuner.tune();
+  std::map<std::string, std::vector<Value>> tried;
+  for (const Trial& trial : tuner.trials()) {
+    Value values = Value::Object{{"parallel.tp", 1}, {"optimizer.bucket_cap_mb", 100}};
+    for (const OptionChange& change : trial.changes) values[change.key] = change.to;
+    tried[to_json(*values.find("parallel.tp"))].push_back(*values.find("optimizer.bucket_cap_mb"));
+  }
+  CHECK(tried.size() == 2);
+  for (const auto& [tp, caps] : tried) CHECK(to_json(caps) == to_json(caps_of(job_with(tp))));
+}
+
+TEST_CASE("a default follows the key that is searched") {
+  const Job job = job_from(R"(
+model: {layers: 2, hidden: 256, heads: 4, vocab: 1000, seq: 128}
+cluster: {topology: dgx-a100, gpus: 16}
+optimizer: {kind: adam-2022})");
+  const Space space(job, Cluster(job.cluster),
+                    {.ranges = {{"optimizer.grad_sync_dtype", {"fp16"}}}, .can_set = [](auto&) { return false; }});
+  const Point narrow = space.settled({0}).value();
+  CHECK(get_option(space.job_at(narrow), "optimizer.param_sync_dtype") == Value("fp16"));
+}
+
+TEST_CASE("edits resolve as the edited draft does") {
+  std::mt19937 random(9);
+  for (int round = 0; round < 200; ++round) {
+    // One random job's keys are laid over another's, so that kinds change and keys fall idle.
+    JobDraft draft = draft_of_job(random_parallel_job(random), {}, {});
+    const Resolver resolver(draft);
+    const JobDraft other = draft_of_job(random_parallel_job(random), {}, {});
+    Edits edits;
+    for (const auto& [key, entry] : other.entries) {
+      const bool unsets = !key.starts_with("model.") && !key.starts_with("cluster.") && random() % 4 == 0;
+      draft.set(key, edits.emplace_back(key, unsets ? Value() : entry.setting.value).second, {});
+    }
+    Notes notes;
+    CHECK(to_json(to_value(resolver.with(edits))) == to_json(to_value(Resolver(draft).unedited(notes))));
+  }
 }
 
 TEST_CASE("values are lists and ranges") {
