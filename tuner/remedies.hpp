@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "sim/base/errors.hpp"
-#include "sim/formats/framework_rules.hpp"
+#include "sim/formats/framework_change.hpp"
 #include "sim/job/job.hpp"
 #include "tuner/tuning.hpp"
 

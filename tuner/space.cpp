@@ -7,7 +7,6 @@
 
 #include "sim/base/text.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/formats/framework_change.hpp"
 #include "sim/job/keys.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/rules.hpp"

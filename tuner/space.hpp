@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "sim/formats/framework_rules.hpp"
+#include "sim/formats/framework_change.hpp"
 #include "sim/job/resolve.hpp"
 #include "tuner/axis.hpp"
 #include "tuner/key_values.hpp"

@@ -60,6 +60,12 @@ bool LaunchSettings::copy(std::string_view name, const std::string& key) {
   return setting != nullptr;
 }
 
+bool LaunchSettings::when(std::string_view name, const std::string& key, Value value) {
+  const bool given = has(name, key);
+  if (given) derive(key, std::move(value), name);
+  return given;
+}
+
 void LaunchSettings::copy_if_known(std::string_view name, const std::string& key) {
   if (const Setting* setting = find(name, "")) derive(key, setting->value, name);
 }
@@ -98,8 +104,8 @@ void LaunchSettings::warn_of_unread(const std::function<bool(const Entry&)>& mat
   if (!names.empty()) warn("", "these settings are not modelled, and may change time or memory: " + join(names, ", "));
 }
 
-JobDraft LaunchSettings::finish(Framework framework, std::string_view kept) && {
-  draft_.framework = framework;
+JobDraft LaunchSettings::finish(std::string framework, std::string_view kept) && {
+  draft_.framework = std::move(framework);
   for (const auto& [name, entry] : entries_) {
     if (!is_listed(name, kept) || name.starts_with("model.data.")) continue;
     const bool known = entry.why_unknown.empty() && entry.why_doubtful.empty();

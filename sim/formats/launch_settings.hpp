@@ -33,12 +33,17 @@ class LaunchSettings {
   const Setting* find(std::string_view name, const std::string& key);
   bool flag(std::string_view name, const std::string& key, bool otherwise = false);
   std::int64_t count(std::string_view name, const std::string& key, std::int64_t otherwise = 0);
+  /// Look-ups that ask for no key.
+  bool on(std::string_view name, bool otherwise = false) { return flag(name, "", otherwise); }
+  std::int64_t degree(std::string_view name) { return count(name, "", 1); }
   /// In lower case.
   std::string word(std::string_view name, const std::string& key, std::string_view otherwise = {});
 
   /// Gives `key` the setting's value, if it is there.
   bool copy(std::string_view name, const std::string& key);
-  /// The same for a key that changes neither time nor memory, and so is not worth asking for.
+  /// Gives `key` the value that the switch `name` stands for, if it is there.
+  bool when(std::string_view name, const std::string& key, Value value);
+  /// A copy for a key that changes neither time nor memory, and so is not worth asking for.
   void copy_if_known(std::string_view name, const std::string& key);
   /// Gives `key` a value that follows from the setting `name`, unless the draft already asks for that key.
   void derive(const std::string& key, Value value, std::string_view name);
@@ -52,7 +57,7 @@ class LaunchSettings {
 
   JobDraft& draft() { return draft_; }
   /// The finished draft, which remembers the settings listed in `kept` for the sake of advice.
-  JobDraft finish(Framework framework, std::string_view kept) &&;
+  JobDraft finish(std::string framework, std::string_view kept) &&;
 
  private:
   Entry* look_up(std::string_view name);

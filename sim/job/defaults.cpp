@@ -39,15 +39,15 @@ class Defaults {
   void fill_release() {
     Training& training = job_.training;
     if (training.release) return;
-    const Framework home = job_.optimizer.kind->framework;
-    const Framework framework = draft_.framework;
+    const std::string_view home = job_.optimizer.kind->framework;
+    const std::string_view framework = draft_.framework;
     std::string_view reason = "the newest";
-    if (framework == Framework::nemo || (framework == Framework::none && home == Framework::nemo)) {
+    if (framework == "nemo" || (framework.empty() && home == "nemo")) {
       training.release = job_.parallel.vpp > 1 ? Release::nemo_2_3 : Release::nemo_2_5;
       reason = job_.parallel.vpp > 1 ? "the last that interleaves" : "the last that reads YAML files";
-    } else if (framework == Framework::megatron_lm || home == Framework::megatron_lm) {
+    } else if (framework == "megatron" || home == "megatron") {
       const bool older =
-          framework == Framework::none && !absent("training.software") && training.software < Software::te_2025;
+          framework.empty() && !absent("training.software") && training.software < Software::te_2025;
       training.release = older ? Release::megatron_core_0_13 : Release::megatron_lm_0_21;
       if (older) reason = "the nearest to training.software";
     }

@@ -78,7 +78,7 @@ struct OptimizerDescriptor {
   AnyOptions options;        ///< Its plain defaults.
   std::vector<JobKey> keys;  ///< All that it reads besides those of every kind, named without "optimizer.".
 
-  Framework framework = Framework::none;  ///< Whose own it is.
+  std::string_view framework;  ///< The name of the format whose own it is, if any.
   bool has_expert_groups = false;
   bool replicates_state = false;  ///< It all-reduces whole gradients.
   /// As FSDP does, it gathers each layer's weights into shared buffers, and reduces each micro-batch on its own.

@@ -30,7 +30,7 @@ void append(std::vector<std::string>& notes, const std::vector<std::string>& mor
 void keep_meaning_of_saved_file(JobDraft& draft, const std::string& source) {
   const Setting* kind = draft.find("optimizer.kind");
   const auto is_megatrons = [&](const OptimizerDescriptor* known) {
-    return known->framework == Framework::megatron_lm && kind->value == Value(known->name);
+    return known->framework == "megatron" && kind->value == Value(known->name);
   };
   const Setting* context = draft.find("parallel.cp");
   if (draft.find("training.release") || !kind || std::ranges::none_of(draft.keys->kinds(), is_megatrons)) return;
@@ -79,7 +79,7 @@ void JobDraft::merge(JobDraft later) {
   if (!later.runs.empty() || replaces_model) runs = std::move(later.runs);
   append(notes.assumptions, later.notes.assumptions);
   append(notes.warnings, later.notes.warnings);
-  if (later.framework == Framework::none) return;
+  if (later.framework.empty()) return;
   framework = later.framework;
   launch = std::move(later.launch);
 }

@@ -14,9 +14,6 @@ namespace stepcast {
 
 inline constexpr int job_format_version = 1;
 
-/// Whose launch file a job was read from. A job file or a Hugging Face model names none.
-enum class Framework { none, nemo, megatron_lm };
-
 /// A launch file in its framework's own terms. Advice edits these, and must not contradict those that it leaves.
 struct LaunchFile {
   struct Stated {
@@ -39,7 +36,7 @@ struct JobDraft {
   std::map<std::string, Entry, std::less<>> entries;  ///< By dotted key: "optimizer.bucket_cap_mb".
   std::vector<LayerRun> runs;                         ///< Layers that no key describes.
   Notes notes;
-  Framework framework = Framework::none;
+  std::string framework;  ///< The format of its launch file. A job file or a Hugging Face model names none.
   LaunchFile launch;
   const KeyTable* keys = &built_in_keys();  ///< With the kinds that `optimizer.kind` may name.
   const JobDraft* beneath = nullptr;  ///< Where `find` looks for a key that has no entry here.

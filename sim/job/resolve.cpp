@@ -80,8 +80,8 @@ void require_cluster(const Job& job, Needs needs) {
 
 void require_own_release(const Job& job, const JobDraft& draft) {
   const Setting* release = draft.find("training.release");
-  const bool nemo = draft.framework == Framework::nemo;
-  if (!release || draft.framework == Framework::none || is_nemo(job.training.release.value()) == nemo) return;
+  const bool nemo = draft.framework == "nemo";
+  if (!release || draft.framework.empty() || is_nemo(job.training.release.value()) == nemo) return;
   release->reject(nemo ? "nemo-2.5 or nemo-2.3 for a NeMo file"
                        : "megatron-lm-0.21 or megatron-lm-0.13 for a Megatron-LM script");
 }

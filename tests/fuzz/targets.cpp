@@ -11,10 +11,9 @@
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/drawing.hpp"
+#include "sim/formats/format.hpp"
 #include "sim/formats/job_inputs.hpp"
-#include "sim/formats/megatron_script.hpp"
 #include "sim/formats/nccl_tests.hpp"
-#include "sim/formats/nemo.hpp"
 #include "sim/formats/topology_readers.hpp"
 #include "sim/formats/traced_run.hpp"
 #include "sim/job/options.hpp"
@@ -74,23 +73,18 @@ void use(const JobDraft& draft) {
 
 void shell(std::string_view bytes, const Path& file) {
   const Invocation invocation(bytes);
-  std::map<std::string, std::string> variables;
-  for (const std::string& assignment : invocation.assignments) {
-    const std::size_t equals = assignment.find('=');
-    if (equals != std::string::npos) variables[assignment.substr(0, equals)] = assignment.substr(equals + 1);
-  }
-  is_launch_script(invocation.text);
-  use(read_megatron_script(invocation.text, file, variables).draft);
+  const formats::Format format = formats::megatron_format();
+  formats::Overrides overrides{invocation.assignments};
+  format.takes_text(invocation.text);
+  use(format.read(std::array{formats::InputFile{file, std::string(invocation.text)}}, overrides, {}));
 }
 
 void nemo(std::string_view bytes, const Path& file) {
   const Invocation invocation(bytes);
-  const Value document = parse_document(invocation.text, file);
-  if (!is_nemo_config(document)) return;
-  NemoReader reader;
-  reader.add_file(document, file);
-  for (const std::string& assignment : invocation.assignments) reader.take_override(assignment);
-  use(reader.draft());
+  const formats::Format format = formats::nemo_format();
+  formats::Overrides overrides{invocation.assignments};
+  const std::array files{formats::InputFile{file, {}, parse_document(invocation.text, file)}};
+  if (format.takes_document(files[0].document)) use(format.read(files, overrides, {}));
 }
 
 void document(std::string_view bytes, const Path& file) {

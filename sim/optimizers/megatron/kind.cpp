@@ -168,7 +168,7 @@ const OptimizerDescriptor& megatron_kind() {
       .name = "megatron",
       .options = AnyOptions(O{}),
       .keys = joined(moment_keys(), own_keys()),
-      .framework = Framework::megatron_lm,
+      .framework = "megatron",
       .has_expert_groups = true,
       .fill_defaults = own_defaults,
       .add_notes = add_notes,

@@ -141,7 +141,7 @@ const OptimizerDescriptor& nemo_adam_kind() {
       .name = "nemo-adam",
       .options = AnyOptions(O{}),
       .keys = keys(),
-      .framework = Framework::nemo,
+      .framework = "nemo",
       .fill_defaults = own_defaults,
       .check = check,
       .plan = plan,

@@ -22,7 +22,7 @@ std::string script(const std::string& flags, const std::string& launcher = "torc
 
 TEST_CASE("a Megatron-LM script gives the whole job") {
   const auto [draft, job, notes] = read_job(example("megatron-llama-8b.sh"));
-  CHECK(draft.framework == Framework::megatron_lm);
+  CHECK(draft.framework == "megatron");
   CHECK(parameter_count(job) == 8'030'261'248);
   CHECK(job.cluster.gpus == 64);
   CHECK(job.batch.global == 128);
@@ -205,9 +205,9 @@ TEST_CASE("a job file's change is spelt as constructor arguments, and text stays
                   "new_subgroups(8)", R"(export NCCL_ALGO='a'\''; b')", "batch.micro=2"});
   CHECK(lines_of(framework_change({}, before, before)).empty());
   const Job megatron = job_from("{cluster: {gpus: 16}, optimizer: {kind: megatron}}");
-  CHECK(framework_reads({.framework = Framework::megatron_lm}, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
-  CHECK_FALSE(framework_reads({.framework = Framework::nemo}, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
-  CHECK_FALSE(framework_reads({.framework = Framework::nemo}, megatron, "optimizer.bucket_cap_mb"));
+  CHECK(framework_reads({.framework = "megatron"}, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
+  CHECK_FALSE(framework_reads({.framework = "nemo"}, megatron, "optimizer.pad_buckets_for_high_nccl_busbw"));
+  CHECK_FALSE(framework_reads({.framework = "nemo"}, megatron, "optimizer.bucket_cap_mb"));
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ std::string error_with(const std::vector<std::string>& overrides) {
 
 TEST_CASE("a NeMo file gives the whole job") {
   const auto [draft, job, notes] = nemo();
-  CHECK(draft.framework == Framework::nemo);
+  CHECK(draft.framework == "nemo");
   CHECK(parameter_count(job) == 5'047'558'144);
   CHECK(job.cluster.gpus == 128);
   CHECK(job.micro_batches() == 4);

@@ -1,5 +1,3 @@
-#include "sim/formats/megatron_script.hpp"
-
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -7,14 +5,14 @@
 #include <span>
 
 #include "sim/base/document.hpp"
+#include "sim/base/quoting.hpp"
 #include "sim/base/text.hpp"
-#include "sim/formats/megatron_job.hpp"
+#include "sim/formats/megatron/megatron.hpp"
 #include "sim/formats/shell/script.hpp"
 #include "sim/formats/shell/variables.hpp"
-#include "sim/job/job.hpp"
 #include "sim/job/keys.hpp"
 
-namespace stepcast {
+namespace stepcast::formats {
 namespace {
 
 using shell::Argument;
@@ -30,6 +28,14 @@ bool has_telltale_flag(std::string_view text) {
 bool is_flag(const Argument& argument) {
   const std::string& text = argument.text;
   return text.size() > 1 && text[0] == '-' && !parse_number(text);
+}
+
+/// Whether a flag takes no value, for the common ones.
+bool is_megatron_switch(std::string_view flag) {
+  return is_listed(flag,
+                   "--no-* --use-* --disable-* --overlap-* --untie-* --log-throughput --mock-data --bf16 --fp16 "
+                   "--swiglu --sequence-parallel --group-query-attention --tp-comm-overlap --moe-grouped-gemm "
+                   "--recompute-activations --grad-reduce-in-bf16 *=*");
 }
 
 /// Adds each flag with its values, under `prefix`. The last of two equal flags wins, as it does in Megatron.
@@ -196,8 +202,7 @@ void note_blind_spots(const shell::Findings& findings, Arguments flags, Notes& n
   }
 }
 
-}  // namespace
-
+/// A shell script, or a bare list of Megatron-LM's flags.
 bool is_launch_script(std::string_view text) {
   text = trim(text);
   if (text.starts_with('{') && text.ends_with('}')) return false;
@@ -208,15 +213,28 @@ bool is_launch_script(std::string_view text) {
          });
 }
 
-ScriptJob read_megatron_script(std::string_view text, const std::string& source,
-                               const std::map<std::string, std::string>& variables, const FileLedger& ledger) {
+/// The script is read, never run. The variables among the overrides keep their values, whatever it assigns.
+JobDraft read_script(std::span<const InputFile> files, Overrides& overrides, const FileLedger& ledger) {
+  const std::string_view text = files[0].text;
+  const std::string& source = files[0].path;
+  std::map<std::string, std::string> variables;
+  for (const std::string& word : overrides.words) {
+    const std::size_t equals = word.find('=');
+    const std::string name = word.substr(0, equals);
+    if (equals == std::string::npos || name.find('.') != std::string::npos) continue;
+    if (!is_job_section(name) || word[equals + 1] != '{') variables[name] = word.substr(equals + 1);
+  }
   LaunchSettings settings(source);
   add_flags(settings, sbatch_options(text.substr(0, shell::max_script_bytes), source), "sbatch ");
-  shell::Findings findings = shell::read_script(text, source,
-                                                {.flags = {telltale_flags.begin(), telltale_flags.end()},
-                                                 .presets = slurm_variables(settings),
-                                                 .pinned = variables,
-                                                 .ledger = ledger});
+  const shell::Findings findings = shell::read_script(text, source,
+                                                      {.flags = {telltale_flags.begin(), telltale_flags.end()},
+                                                       .presets = slurm_variables(settings),
+                                                       .pinned = variables,
+                                                       .ledger = ledger});
+  for (const std::string& word : overrides.words) {
+    const std::string name = word.substr(0, word.find('='));
+    if (variables.contains(name) && findings.read.contains(name)) overrides.taken.insert(word);
+  }
   const shell::Call call = chosen_call(findings, source, settings.draft().notes);
 
   // The training program's name parts the launcher's options from Megatron's own.
@@ -236,7 +254,26 @@ ScriptJob read_megatron_script(std::string_view text, const std::string& source,
   read_environment(settings, call, all.first(first_flag));
   note_blind_spots(findings, all.subspan(first_flag), settings.draft().notes);
   const std::string program = first_flag > 0 ? all[first_flag - 1].text : "";
-  return {draft_of_megatron_flags(std::move(settings), program), std::move(findings.read)};
+  return megatron::draft_of_flags(std::move(settings), program);
 }
 
-}  // namespace stepcast
+void write_flag(const Spelling& wanted, const LaunchFile&, FrameworkChange& change) {
+  const bool is_bare = wanted.value.is_null() || wanted.value == Value(true);
+  (wanted.value.is_null() ? change.remove : change.add)
+      .push_back(is_bare ? wanted.name : wanted.name + " " + shell_word(plain_text(wanted.value)));
+}
+
+}  // namespace
+
+Format megatron_format() {
+  return {.name = "megatron",
+          .takes_text = is_launch_script,
+          .read = read_script,
+          .kinds = "megatron ddp fsdp",
+          .table = &megatron::table(),
+          .target = [](const Job&) -> std::string_view { return "Megatron-LM flags"; },
+          .write = write_flag,
+          .rules = megatron::rules_of};
+}
+
+}  // namespace stepcast::formats

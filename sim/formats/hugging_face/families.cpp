@@ -1,4 +1,4 @@
-#include "sim/formats/hugging_face_families.hpp"
+#include "sim/formats/hugging_face/families.hpp"
 
 #include <fmt/core.h>
 

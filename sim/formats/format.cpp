@@ -1,4 +1,4 @@
-#include "sim/formats/spelling.hpp"
+#include "sim/formats/format.hpp"
 
 #include <fmt/core.h>
 
@@ -7,38 +7,40 @@
 
 #include "sim/base/document.hpp"
 #include "sim/base/text.hpp"
-#include "sim/formats/launch_settings.hpp"
 #include "sim/job/keys.hpp"
-#include "sim/job/options.hpp"
 
-namespace stepcast::spelling {
+namespace stepcast::formats {
 
 Value stated_option(const Job& job, std::string_view key) {
-  const Value value = get_option(job, key);
-  return only_if(value != Value(0) && !(key == "parallel.vpp" && value == Value(1)), value);
+  const Value value = only_if(has_option(job, key), get_option(job, key));
+  return only_if(value != Value(key == "parallel.vpp" ? 1 : 0) && value != Value("none"), value);
 }
 
-bool splits_with_embedding_and_loss(const Job& job) {
-  return job.model.layers % (job.parallel.pp * job.parallel.vpp) != 0;
-}
-
-void spell_recompute(const Job& job, const std::array<const char*, 3>& names, Spellings& out) {
-  constexpr std::string_view with = "training.recompute*";
-  const Recompute recompute = job.training.recompute;
-  out.push_back({"training.recompute", names[0],
-                 only_if(recompute != Recompute::none, get_option(job, "training.recompute")), with});
-  for (const auto& [key, name] :
-       {std::pair{"training.recompute_method", names[1]}, {"training.recompute_layers", names[2]}}) {
-    out.push_back({key, name, only_if(recompute == Recompute::full, get_option(job, key)), with});
+void Table::read(LaunchSettings& in, std::string_view kind) const {
+  for (const std::vector<Row>* rows : {&read_only, &both_ways, &rivals}) {
+    for (const Row& row : *rows) {
+      if (!is_listed(kind, row.kinds)) continue;
+      if (!row.name.empty()) row.means.is_null() ? in.copy(row.name, row.key) : in.when(row.name, row.key, row.means);
+      if (row.read) row.read(in, kind);
+    }
   }
 }
 
-void restate(Spellings& spellings, std::string_view names, std::string_view with, const Value& unstated) {
-  for (Spelling& spelling : spellings) {
-    if (!is_listed(spelling.name, names)) continue;
-    spelling.restated_with = with;
-    spelling.unstated = unstated;
+Spellings Table::spell(const Job& job, const LaunchFile& file) const {
+  Spellings out;
+  for (const Row& row : both_ways) {
+    if (!has_kind(job, row.kinds)) continue;
+    if (!row.name.empty()) {
+      const Value value = stated_option(job, row.key);
+      out.push_back({row.key, row.name, row.means.is_null() ? value : only_if(value == row.means), row.restated_with,
+                     row.unstated});
+    }
+    if (row.spell) row.spell(job, file, out);
   }
+  for (const Row& row : rivals) {
+    if (has_kind(job, row.kinds)) out.push_back({row.key, row.name, Value(), row.key + "*"});
+  }
+  return out;
 }
 
 std::string_view RuleList::given(std::string_view names) const {
@@ -62,7 +64,7 @@ std::int64_t RuleList::count(std::string_view name, std::int64_t otherwise) cons
 }
 
 void RuleList::require(std::string reason, Test allows) {
-  if (allows(own_)) rules_.restrictions.push_back({std::move(reason), std::move(allows)});
+  if (allows(own_)) restrictions.push_back({std::move(reason), std::move(allows)});
 }
 
 void RuleList::needs(std::string_view names, std::string_view what, Test allows) {
@@ -102,9 +104,4 @@ void RuleList::add_core_rules(std::string_view vocabulary) {
         [size = count(vocabulary)](const Job& job) { return size % job.parallel.tp == 0; });
 }
 
-FrameworkRules RuleList::take(std::function<void(const Job&, Edits&)> follow_layout) && {
-  rules_.follow_layout = std::move(follow_layout);
-  return std::move(rules_);
-}
-
-}  // namespace stepcast::spelling
+}  // namespace stepcast::formats

@@ -1,5 +1,3 @@
-#include "sim/formats/hugging_face.hpp"
-
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -8,7 +6,8 @@
 #include "sim/base/document.hpp"
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
-#include "sim/formats/hugging_face_families.hpp"
+#include "sim/formats/format.hpp"
+#include "sim/formats/hugging_face/families.hpp"
 #include "sim/job/keys.hpp"
 
 namespace stepcast {
@@ -212,20 +211,17 @@ void note_what_is_left_out(const Value& document, const Config& config, const st
   }
 }
 
-}  // namespace
-}  // namespace hugging_face
-
-bool is_hugging_face_config(const Value& document) {
+bool is_config(const Value& document) {
   const auto* members = document.get_if<Value::Object>();
   return members && std::ranges::any_of(*members, [](const Member& member) {
-           const std::string key = lower_case(member.key);
-           return key == "model_type" || key == "architectures" || key == "hidden_size" || key == "n_embd" ||
-                  key == "d_model" || key == "text_config";
+           return is_listed(lower_case(member.key), "model_type architectures hidden_size n_embd d_model text_config");
          });
 }
 
-JobDraft read_hugging_face(const Value& document, const std::string& source) {
-  using namespace hugging_face;
+/// An unknown family gets a warning that lists what was assumed.
+JobDraft read_config(std::span<const formats::InputFile> files, formats::Overrides&, const FileLedger&) {
+  const std::string& source = files[0].path;
+  const Value& document = files[0].document;
   Reading reading;
   if (const Value* part = text_part(document)) reading.config.add({"text_config", *part, {source, part->line}});
   reading.config.add({"", document, {source, document.line}});
@@ -254,6 +250,13 @@ JobDraft read_hugging_face(const Value& document, const std::string& source) {
   }
   note_what_is_left_out(document, reading.config, source, draft.notes);
   return draft;
+}
+
+}  // namespace
+}  // namespace hugging_face
+
+formats::Format formats::hugging_face_format() {
+  return {.name = "hugging-face", .takes_document = hugging_face::is_config, .read = hugging_face::read_config};
 }
 
 }  // namespace stepcast

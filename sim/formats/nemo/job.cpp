@@ -1,19 +1,15 @@
-#include "sim/formats/nemo_job.hpp"
-
 #include <fmt/core.h>
 
 #include <utility>
 
 #include "sim/base/text.hpp"
-#include "sim/formats/nemo_keys.hpp"
+#include "sim/formats/nemo/nemo.hpp"
 #include "sim/job/keys.hpp"
-#include "sim/job/options.hpp"
 
-namespace stepcast {
+namespace stepcast::formats::nemo {
 namespace {
 
 constexpr int default_vocab_multiple = 128;
-constexpr int default_chunk_size_mb = 125;
 
 /// Keys under `model` that change neither time nor memory, or that only qualify a feature with a switch of its own.
 constexpr std::string_view harmless =
@@ -50,18 +46,14 @@ class NemoJob {
   void read() {
     read_shape();
     read_vocabulary();
-    read_experts();
     read_machines();
     read_precision();
     read_software();
     read_release();
-    read_recompute();
-    const std::string_view kind = read_optimizer_kind();
-    for (const NemoKey& key : nemo_keys) {
-      if (!key.kind || key.kind == kind) in_.copy(key.path, key.job_key);
+    table().read(in_, read_optimizer_kind());
+    for (const char* name : {"lr", "betas", "eps", "weight_decay", "bias_correction", "adam_w_mode"}) {
+      in_.copy_if_known(fmt::format("model.optim.{}", name), fmt::format("optimizer.{}", name));
     }
-    read_optimizer(kind);
-    read_pipeline();
     check_rules();
     note_other_files();
     derive_dropout(in_, "model.hidden_dropout");
@@ -69,23 +61,7 @@ class NemoJob {
   }
 
  private:
-  bool on(std::string_view path, bool otherwise = false) { return in_.flag(path, "", otherwise); }
-  std::int64_t degree(std::string_view path) { return in_.count(path, "", 1); }
-
   void read_shape() {
-    for (const auto& [path, key] : {std::pair{"model.num_layers", "model.layers"},
-                                    {"model.hidden_size", "model.hidden"},
-                                    {"model.num_attention_heads", "model.heads"},
-                                    {"model.ffn_hidden_size", "model.ffn"},
-                                    {"model.kv_channels", "model.head_dim"},
-                                    {"model.num_query_groups", "model.kv_heads"},
-                                    {"model.max_position_embeddings", "model.max_positions"},
-                                    {"model.bias", "model.bias"},
-                                    {"model.qk_layernorm", "model.qk_norm"},
-                                    {"model.share_embeddings_and_output_weights", "model.tied_embeddings"},
-                                    {"model.rampup_batch_size", "batch.rampup"}}) {
-      in_.copy(path, key);
-    }
     if (!in_.copy("model.encoder_seq_length", "model.seq")) in_.copy("model.data.seq_length", "model.seq");
     if (in_.flag("model.qkv_bias", "model.qkv_bias")) in_.derive("model.qkv_bias", true, "model.qkv_bias");
     in_.derive("model.gated_mlp", in_.word("model.activation", "model.gated_mlp").ends_with("glu"), "model.activation");
@@ -96,26 +72,15 @@ class NemoJob {
     in_.derive("model.positions", learned ? "learned" : "rope", "model.position_embedding_type");
     if (in_.has("model.bert_binary_head", "")) {
       in_.derive("model.causal", false, "model.bert_binary_head");
-      in_.derive("model.pooler", on("model.bert_binary_head"), "model.bert_binary_head");
+      in_.derive("model.pooler", in_.on("model.bert_binary_head"), "model.bert_binary_head");
       in_.derive("model.token_types", 2, "model.bert_binary_head");
     }
   }
 
   void read_vocabulary() {
     in_.derive("model.vocab_multiple", default_vocab_multiple, "");
-    in_.copy("model.make_vocab_size_divisible_by", "model.vocab_multiple");
     if (in_.copy("model.override_vocab_size", "model.vocab") || in_.copy("model.vocab_size", "model.vocab")) return;
     derive_vocabulary(in_, in_.word("model.tokenizer.type", ""), "model.tokenizer.type");
-  }
-
-  void read_experts() {
-    if (!in_.copy("model.num_moe_experts", "model.experts")) return;
-    in_.copy("model.moe_router_topk", "model.topk");
-    const bool gathers =
-        in_.word("model.moe_token_dispatcher_type", "parallel.moe_dispatcher", "allgather") == "allgather";
-    in_.derive("parallel.moe_dispatcher", gathers ? "allgather" : "alltoall", "model.moe_token_dispatcher_type");
-    in_.derive("parallel.grouped_gemm", in_.flag("model.moe_grouped_gemm", "parallel.grouped_gemm"),
-               "model.moe_grouped_gemm");
   }
 
   void read_machines() {
@@ -135,16 +100,16 @@ class NemoJob {
     const char* path = in_.has("trainer.precision", key) ? "trainer.precision" : "model.precision";
     const std::string word = in_.word(path, key);
     if (!word.empty() && !is_listed(word, "bf16* 16* 32* fp16 fp32")) in_.find(path, key)->reject("bf16, 16 or 32");
-    precision_ = is_listed(word, "32* fp32")   ? Precision::fp32
-                 : is_listed(word, "16* fp16") ? Precision::fp16
-                                               : Precision::bf16;
-    if (!word.empty()) in_.derive(key, name_of(precision_), path);
-    if (!on("model.megatron_amp_O2", true) && precision_ != Precision::fp32 && !on("model.fsdp")) {
+    const Precision precision = is_listed(word, "32* fp32")   ? Precision::fp32
+                                : is_listed(word, "16* fp16") ? Precision::fp16
+                                                              : Precision::bf16;
+    if (!word.empty()) in_.derive(key, name_of(precision), path);
+    if (!in_.on("model.megatron_amp_O2", true) && precision != Precision::fp32 && !in_.on("model.fsdp")) {
       in_.warn("model.megatron_amp_O2",
                "megatron_amp_O2 is off, so NeMo keeps fp32 weights; they are modelled as 16-bit");
     }
     if (!in_.flag("model.fp8", key)) return;
-    if (!on("model.fp8_e4m3") && !on("model.fp8_hybrid")) {
+    if (!in_.on("model.fp8_e4m3") && !in_.on("model.fp8_hybrid")) {
       in_.reject("model.fp8", "model.fp8 needs a format; set model.fp8_hybrid or model.fp8_e4m3 to true");
     }
     in_.derive(key, "fp8", "model.fp8");
@@ -172,24 +137,6 @@ class NemoJob {
     }
   }
 
-  void read_recompute() {
-    const char* granularity = "model.activations_checkpoint_granularity";
-    const char* method = "model.activations_checkpoint_method";
-    const char* layers = "model.activations_checkpoint_num_layers";
-    const std::string kind = in_.word(granularity, "training.recompute");
-    if (kind == "selective" && in_.count(layers, "") > 0 && on("model.mcore_gpt")) {
-      in_.reject(layers, fmt::format("selective recomputation takes no {}; set it to null", layers));
-    }
-    if (kind == "full" && (!in_.find(method, "") || !in_.find(layers, ""))) {
-      in_.reject(granularity, fmt::format("full recomputation needs {} and {}; set both", method, layers));
-    }
-    if (kind == "full" && in_.count(layers, "") == 0) return;
-    in_.copy(granularity, "training.recompute");
-    if (kind != "full") return;
-    in_.copy(method, "training.recompute_method");
-    in_.copy(layers, "training.recompute_layers");
-  }
-
   std::string_view read_optimizer_kind() {
     if (!in_.has("model.optim.name", "optimizer.kind")) {
       in_.warn("model.optim.name", "the file names no optimizer, so fused_adam is assumed; is it cut short?");
@@ -211,80 +158,27 @@ class NemoJob {
     return kind;
   }
 
-  void read_optimizer(std::string_view kind) {
-    for (const char* name : {"lr", "betas", "eps", "weight_decay", "bias_correction", "adam_w_mode"}) {
-      in_.copy_if_known(fmt::format("model.optim.{}", name), fmt::format("optimizer.{}", name));
-    }
-    in_.copy("trainer.gradient_clip_val", "optimizer.max_grad_norm");
-    if (kind == "megatron") read_megatron_optimizer();
-    if (kind == "ddp") read_replicated_optimizer();
-    for (const char* name : nemo_apex_options) {
-      const std::string path = fmt::format("model.optim.{}", name);
-      const bool shared = is_listed(name, "bucket_cap_mb overlap_grad_sync grad_sync_dtype");
-      if (kind == "megatron" && is_listed(name, "overlap_* grad_sync_dtype")) continue;
-      if (kind == "nemo-adam" || kind == "megatron" || !shared) {
-        in_.copy(path, fmt::format("optimizer.{}", name));  // Resolving the job warns of those without effect.
-      } else if (in_.find(path, "")) {
-        in_.warn(path, path + " has no effect without a distributed optimizer");
-      }
-    }
-    if (kind != "megatron") in_.copy("model.optim.ddp_bucket_size", "optimizer.bucket_size");
-  }
-
-  void read_megatron_optimizer() {
-    const std::string type = in_.word("model.optim.grad_sync_dtype", "optimizer.grad_reduce_in_fp32", "fp32");
-    in_.derive("optimizer.grad_reduce_in_fp32", type == "fp32", "model.optim.grad_sync_dtype");
-    for (const auto& [path, read_instead] : {std::pair{"model.optim.overlap_param_gather", "overlap_param_sync"},
-                                             {"model.optim.delay_param_gather", "align_param_gather"},
-                                             {"model.optim.delay_grad_reduce", "align_grad_reduce"}}) {
-      if (in_.find(path, "")) in_.warn(path, fmt::format("{} has no effect; NeMo reads {}", path, read_instead));
-    }
-    if (!in_.draft().find("optimizer.average_in_collective")) {
-      in_.assume("optimizer.average_in_collective", true, "NeMo's default");
-    }
-  }
-
-  /// Under O2, NeMo reduces fp32 gradients in chunks during the backward pass, where nothing else must come first.
-  void read_replicated_optimizer() {
-    const bool overlaps = on("model.megatron_amp_O2") && precision_ != Precision::fp32 &&
-                          degree("model.pipeline_model_parallel_size") == 1 &&
-                          (!on("model.sequence_parallel") || degree("model.tensor_model_parallel_size") == 1) &&
-                          on("model.async_grad_allreduce", true);
-    in_.derive("optimizer.overlap_grad_sync", overlaps, "model.async_grad_allreduce");
-    if (!in_.draft().find("optimizer.bucket_cap_mb")) in_.derive("optimizer.bucket_cap_mb", default_chunk_size_mb, "");
-  }
-
-  void read_pipeline() {
-    for (const char* path : nemo_split_keys) in_.has(path, "");
-    // Without a pipeline there are no sends for the setting to act on.
-    if (degree("model.pipeline_model_parallel_size") == 1 && in_.find("model.pipeline_model_parallel_size", "")) {
-      in_.draft().entries.erase("parallel.p2p_overlap");
-    } else if (on("model.overlap_p2p_comm") && on("model.batch_p2p_comm")) {
-      in_.reject("model.batch_p2p_comm", "model.overlap_p2p_comm excludes model.batch_p2p_comm; set that to false");
-    }
-  }
-
   /// NeMo's rules about keys that a job does not have.
   void check_rules() {
     const auto require = [&](bool holds, std::string_view path, const char* problem) {
       if (!holds) in_.reject(path, problem);
     };
-    const bool o2 = on("model.megatron_amp_O2", true);
-    const std::int64_t heads = degree("model.num_attention_heads");
-    require(degree("trainer.accumulate_grad_batches") == 1, "trainer.accumulate_grad_batches",
+    const bool o2 = in_.on("model.megatron_amp_O2", true);
+    const std::int64_t heads = in_.degree("model.num_attention_heads");
+    require(in_.degree("trainer.accumulate_grad_batches") == 1, "trainer.accumulate_grad_batches",
             "trainer.accumulate_grad_batches must be 1; accumulate by raising model.global_batch_size");
-    require(in_.count("model.num_query_groups", "", heads) == heads || on("model.mcore_gpt", true),
+    require(in_.count("model.num_query_groups", "", heads) == heads || in_.on("model.mcore_gpt", true),
             "model.num_query_groups", "model.num_query_groups needs model.mcore_gpt; set that to true");
-    require(o2 || degree("model.virtual_pipeline_model_parallel_size") == 1, "model.megatron_amp_O2",
+    require(o2 || in_.degree("model.virtual_pipeline_model_parallel_size") == 1, "model.megatron_amp_O2",
             "an interleaved pipeline needs model.megatron_amp_O2; set it to true");
-    require(o2 || degree("model.expert_model_parallel_size") == 1, "model.megatron_amp_O2",
+    require(o2 || in_.degree("model.expert_model_parallel_size") == 1, "model.megatron_amp_O2",
             "expert parallelism needs model.megatron_amp_O2; set it to true");
-    require(!on("model.defer_embedding_wgrad_compute") || on("model.gradient_accumulation_fusion", true),
+    require(!in_.on("model.defer_embedding_wgrad_compute") || in_.on("model.gradient_accumulation_fusion", true),
             "model.gradient_accumulation_fusion",
             "model.defer_embedding_wgrad_compute needs model.gradient_accumulation_fusion; set that to true");
-    require(
-        !on("model.sequence_parallel") || degree("model.tensor_model_parallel_size") == 1 || !on("model.use_loss_mask"),
-        "model.use_loss_mask", "model.use_loss_mask excludes model.sequence_parallel; switch one off");
+    require(!in_.on("model.sequence_parallel") || in_.degree("model.tensor_model_parallel_size") == 1 ||
+                !in_.on("model.use_loss_mask"),
+            "model.use_loss_mask", "model.use_loss_mask excludes model.sequence_parallel; switch one off");
   }
 
   void note_other_files() {
@@ -298,14 +192,13 @@ class NemoJob {
   }
 
   LaunchSettings& in_;
-  Precision precision_ = Precision::bf16;
 };
 
 }  // namespace
 
-JobDraft draft_of_nemo_settings(LaunchSettings settings) {
+JobDraft draft_of_settings(LaunchSettings settings) {
   NemoJob(settings).read();
-  return std::move(settings).finish(Framework::nemo, "model.*");
+  return std::move(settings).finish("nemo", "model.*");
 }
 
-}  // namespace stepcast
+}  // namespace stepcast::formats::nemo

@@ -1,4 +1,4 @@
-#include "sim/formats/hydra_config.hpp"
+#include "sim/formats/nemo/hydra_config.hpp"
 
 #include <fmt/core.h>
 

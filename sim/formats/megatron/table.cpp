@@ -1,0 +1,222 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "sim/base/units.hpp"
+#include "sim/formats/megatron/megatron.hpp"
+
+namespace stepcast::formats::megatron {
+namespace {
+
+constexpr const char* dispatcher = "--moe-token-dispatcher-type";
+constexpr const char* grouping = "--moe-grouped-gemm";
+constexpr const char* no_grouping = "--no-moe-grouped-gemm";
+
+void read_experts(LaunchSettings& in, std::string_view) {
+  if (!in.copy("--num-experts", "model.experts")) return;
+  in.copy("--moe-router-topk", "model.topk");
+  in.copy("--moe-ffn-hidden-size", "model.ffn");
+  const std::string type = in.word(dispatcher, "parallel.moe_dispatcher");
+  if (!type.empty()) in.derive("parallel.moe_dispatcher", type == "allgather" ? "allgather" : "alltoall", dispatcher);
+  if (type == "flex") in.warn(dispatcher, "the flex dispatcher is modelled as alltoall");
+  in.when(grouping, "parallel.grouped_gemm", true);
+  in.when(no_grouping, "parallel.grouped_gemm", false);
+}
+
+void spell_experts(const Job& job, const LaunchFile&, Spellings& out) {
+  const bool grouped = job.parallel.grouped_gemm;
+  const bool grouped_by_default = job.training.release.value_or(Release::megatron_lm_0_21) == Release::megatron_lm_0_21;
+  const char* key = "parallel.grouped_gemm";
+  out.push_back({"parallel.moe_dispatcher", dispatcher, get_option(job, "parallel.moe_dispatcher")});
+  if (!grouped || !grouped_by_default) out.push_back({key, grouping, only_if(grouped), key});
+  if (grouped_by_default) out.push_back({key, no_grouping, only_if(!grouped), key});
+}
+
+constexpr const char* stage_count = "--pipeline-model-parallel-size";
+constexpr const char* chunk_count = "--num-virtual-stages-per-pipeline-rank";
+constexpr const char* chunk_layers = "--num-layers-per-virtual-pipeline-stage";
+constexpr const char* embedding_place = "--account-for-embedding-in-pipeline-split";
+constexpr const char* loss_place = "--account-for-loss-in-pipeline-split";
+constexpr const char* batched_sends = "--no-overlap-p2p-communication";
+constexpr const char* unaligned_gathers = "--no-align-param-gather";
+
+std::int64_t chunks_per_stage(LaunchSettings& in) {
+  const std::string key = "parallel.vpp";
+  const std::int64_t per_chunk = in.count(chunk_layers, key);
+  if (per_chunk == 0) return in.count(chunk_count, key, 1);
+  const std::int64_t stages = in.count(stage_count, key, 1);
+  std::int64_t places = in.count("--num-layers", key);
+  if (places == 0 || stages == 0) return 1;
+  places += in.has(embedding_place, key) + in.has(loss_place, key);
+  if (places % (stages * per_chunk) != 0 && in.draft().find("parallel.pp")) {
+    in.reject(chunk_layers,
+              fmt::format("{} is {}, but {} stages of such chunks cannot hold {} layers; use a divisor of a "
+                          "stage's layers",
+                          chunk_layers, per_chunk, stages, places));
+  }
+  return std::max<std::int64_t>(1, places / (stages * per_chunk));
+}
+
+/// Megatron overlaps sends and aligns gathers by default, but only in an interleaved pipeline.
+void read_pipeline(LaunchSettings& in, std::string_view kind) {
+  const std::int64_t chunks = chunks_per_stage(in);
+  const bool overlaps = !in.has(batched_sends, "parallel.p2p_overlap");
+  const bool aligns = !in.has(unaligned_gathers, "optimizer.align_param_gather");
+  if (chunks <= 1) return;
+  if (!overlaps && in.count(stage_count, "") == 2) {
+    in.reject(batched_sends,
+              fmt::format("with {}, Megatron-LM interleaves only more than 2 stages; remove it", batched_sends));
+  }
+  in.derive("parallel.vpp", chunks, chunk_layers);
+  in.derive("parallel.p2p_overlap", overlaps, batched_sends);
+  if (kind == "megatron") in.derive("optimizer.align_param_gather", aligns, unaligned_gathers);
+}
+
+void spell_pipeline(const Job& job, const LaunchFile& file, Spellings& out) {
+  const Parallel& split = job.parallel;
+  const bool interleaved = split.vpp > 1;
+  const bool padded = splits_with_embedding_and_loss(job);
+  const int per_chunk = (job.model.layers + (padded ? 2 : 0)) / (split.pp * split.vpp);
+  // Megatron takes only one of the two, so the advice keeps to the script's own.
+  const bool counts = file.settings.contains(chunk_count);
+  out.push_back({"parallel.vpp", counts ? chunk_count : chunk_layers,
+                 only_if(interleaved, counts ? split.vpp : per_chunk), pipeline_keys});
+  for (const char* flag : {embedding_place, loss_place})
+    out.push_back({"parallel.pp", flag, only_if(padded), pipeline_keys});
+  out.push_back({"parallel.p2p_overlap", interleaved ? batched_sends : "", only_if(!split.p2p_overlap), pipeline_keys});
+  if (!has_kind(job, "megatron")) return;
+  const char* aligned = "optimizer.align_param_gather";
+  out.push_back({aligned, interleaved ? unaligned_gathers : "", only_if(!is_on(job, aligned)), pipeline_keys});
+}
+
+constexpr const char* narrowing = "--grad-reduce-in-bf16";
+constexpr const char* widening = "--accumulate-allreduce-grads-in-fp32";
+constexpr const char* bucket_size = "--ddp-bucket-size";
+constexpr const char* bucket_count = "--ddp-num-buckets";
+constexpr const char* overlapping = "--overlap-grad-reduce";
+
+const char* gradient_key(bool sharded) {
+  return sharded ? "optimizer.grad_reduce_in_fp32" : "optimizer.grad_sync_dtype";
+}
+
+void read_gradients(LaunchSettings& in, std::string_view kind) {
+  const std::string key = gradient_key(kind == "megatron");
+  const bool bf16 = in.has("--bf16", "");
+  const bool narrow = in.has(narrowing, key) && bf16;
+  const bool wide_by_default = bf16 && in.word("--main-grads-dtype", key, "fp32") == "fp32";
+  const bool wide = (in.has(widening, key) || wide_by_default) && !narrow;
+  if (kind != "fsdp" && in.has(bucket_count, "") && in.has(bucket_size, "")) {
+    in.reject(bucket_count, "--ddp-num-buckets excludes --ddp-bucket-size; remove one");
+  }
+  const DType own_type = bf16 ? DType::bf16 : in.has("--fp16", "") ? DType::fp16 : DType::fp32;
+  const DType type = wide ? DType::fp32 : own_type;
+  in.derive(key, kind == "megatron" ? Value(wide) : Value(name_of(type)), narrow ? narrowing : "--bf16");
+  if (kind != "ddp") return;
+  if (in.has("--overlap-param-gather", "")) {
+    in.reject("--overlap-param-gather", "--overlap-param-gather needs --use-distributed-optimizer; add that");
+  }
+  const bool overlaps = in.has(overlapping, "");
+  in.derive("optimizer.overlap_grad_sync", overlaps, overlapping);
+  const Setting* size = in.find(bucket_size, "optimizer.bucket_cap_mb");
+  if (!size) return;
+  if (!overlaps) in.warn(bucket_size, "--ddp-bucket-size has no effect without --overlap-grad-reduce");
+  const std::int64_t elements = size->integer(1, std::int64_t{1} << 40);
+  in.derive("optimizer.bucket_cap_mb", static_cast<double>(elements * bytes_of(type)) / mebibyte, bucket_size);
+}
+
+void spell_gradients(const Job& job, const LaunchFile&, Spellings& out) {
+  const char* key = gradient_key(has_kind(job, "megatron"));
+  const bool wide = is_on(job, key) || get_option(job, key) == Value("fp32");
+  const DType type = job.training.model_type();
+  if (type == DType::bf16) out.push_back({key, narrowing, only_if(!wide)});
+  if (type == DType::bf16 && !wide) out.push_back({key, widening, Value(), key});
+  if (type == DType::fp16) out.push_back({key, widening, only_if(wide)});
+  if (!has_kind(job, "ddp")) return;
+  const double bytes = get_option(job, "optimizer.bucket_cap_mb").number() * mebibyte;
+  const auto elements = std::llround(bytes / bytes_of(wide ? DType::fp32 : DType::bf16));
+  out.push_back({"optimizer.bucket_cap_mb", bucket_size,
+                 only_if(stated_option(job, "optimizer.num_buckets").is_null(), elements),
+                 is_on(job, "optimizer.overlap_grad_sync") ? split_keys : "", default_megatron_bucket_size(job)});
+}
+
+void spell_unstated_batch(const Job& job, const LaunchFile&, Spellings& out) {
+  out.back().unstated = std::int64_t{job.batch.micro} * job.data_parallel_size();
+}
+
+}  // namespace
+
+const Table& table() {
+  static const std::vector<Row> read_only{
+      {"--num-layers", "model.layers"},
+      {"--hidden-size", "model.hidden"},
+      {"--ffn-hidden-size", "model.ffn"},
+      {"--num-attention-heads", "model.heads"},
+      {"--kv-channels", "model.head_dim"},
+      {"--encoder-seq-length", "model.seq"},
+      {"--seq-length", "model.seq"},
+      {"--max-position-embeddings", "model.max_positions"},
+      {"--vocab-size", "model.vocab"},
+      {"--padded-vocab-size", "model.vocab"},
+      {"--make-vocab-size-divisible-by", "model.vocab_multiple"},
+      {"--normalization", "model.norm"},
+      {"--swiglu", "model.gated_mlp", true},
+      {"--disable-bias-linear", "model.bias", false},
+      {"--add-qkv-bias", "model.qkv_bias", true},
+      {"--qk-layernorm", "model.qk_norm", true},
+      {"--untie-embeddings-and-output-weights", "model.tied_embeddings", false},
+      {"--use-rotary-position-embeddings", "model.positions", "rope"},
+      {"--no-position-embedding", "model.positions", "rope"},
+      {"--rampup-batch-size", "batch.rampup"},
+      {"--fp16", "training.precision", "fp16"},
+      {"--bf16", "training.precision", "bf16"},
+      {"--fp8-format", "training.precision", "fp8"},
+      {"--fp8-hybrid", "training.precision", "fp8"},
+      {"--fp8-e4m3", "training.precision", "fp8"},
+      {"--enable-cuda-graph", "training.cuda_graphs", true},
+      {"--external-cuda-graph", "training.cuda_graphs", true},
+  };
+  static const std::vector<Row> both_ways{
+      {"--tensor-model-parallel-size", "parallel.tp"},
+      {stage_count, "parallel.pp"},
+      {"--context-parallel-size", "parallel.cp"},
+      {"--expert-model-parallel-size", "parallel.ep"},
+      {"--sequence-parallel", "parallel.sequence_parallel", true, "*", tensor_keys},
+      {"--tp-comm-overlap", "parallel.tp_overlap", true, "*", tensor_keys},
+      {"--defer-embedding-wgrad-compute", "parallel.defer_embedding_wgrad", true},
+      {"--micro-batch-size", "batch.micro"},
+      {.name = "--global-batch-size",
+       .key = "batch.global",
+       .restated_with = "batch.micro parallel.tp parallel.pp parallel.cp",
+       .spell = spell_unstated_batch},
+      {"--fp32-residual-connection", "training.fp32_residual_connection", true},
+      {"--fp8-param-gather", "training.fp8_params", true},
+      {bucket_size, "optimizer.bucket_size", {}, "megatron"},
+      {bucket_count, "optimizer.num_buckets", {}, "megatron ddp"},
+      {overlapping, "optimizer.overlap_grad_reduce", true, "megatron"},
+      {overlapping, "optimizer.overlap_grad_sync", true, "ddp"},
+      {"--overlap-param-gather", "optimizer.overlap_param_gather", true, "megatron"},
+      {"--no-align-grad-reduce", "optimizer.delay_grad_reduce", false, "megatron"},
+      {"--ddp-average-in-collective", "optimizer.average_in_collective", true, "megatron"},
+      {"--num-distributed-optimizer-instances", "optimizer.num_distributed_optimizer_instances", {}, "megatron"},
+      {"--ddp-pad-buckets-for-high-nccl-busbw", "optimizer.pad_buckets_for_high_nccl_busbw", true, "megatron"},
+      {.read = read_experts, .spell = spell_experts},
+      {"--recompute-granularity", "training.recompute", {}, "*", recompute_keys},
+      {"--recompute-method", "training.recompute_method", {}, "*", recompute_keys},
+      {"--recompute-num-layers", "training.recompute_layers", {}, "*", recompute_keys},
+      {.read = read_pipeline, .spell = spell_pipeline},
+      {.read = read_gradients, .spell = spell_gradients},
+  };
+  static const std::vector<Row> rivals{
+      {"--checkpoint-activations", "training.recompute", "full"},
+      {"--recompute-activations", "training.recompute", "selective"},
+      {"--disable-moe-grouped-gemm", "parallel.grouped_gemm", false},
+      {"--no-delay-grad-reduce", "optimizer.delay_grad_reduce", false, "megatron"},
+      {"--disable-align-grad-reduce", "optimizer.delay_grad_reduce", false, "megatron"},
+      {"--delay-param-gather", "optimizer.align_param_gather", true, "megatron"},
+  };
+  static const Table all{read_only, both_ways, rivals};
+  return all;
+}
+
+}  // namespace stepcast::formats::megatron

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "sim/formats/format.hpp"
+
+namespace stepcast::formats::nemo {
+
+const Table& table();
+FrameworkRules rules_of(const Job& own, const LaunchFile& file);
+
+/// What NeMo's MegatronGPTModel makes of its configuration.
+JobDraft draft_of_settings(LaunchSettings settings);
+
+/// Whether the replicated optimizer can reduce during the backward pass, under O2.
+inline bool can_reduce_early(const Job& job) {
+  return job.parallel.pp == 1 && !job.parallel.sequence_parallel && job.training.precision != Precision::fp32;
+}
+
+inline bool has_smaller_groups(const Job& job) {
+  const Value size = stated_option(job, "optimizer.distributed_size");
+  return !size.is_null() && size != Value(job.replica_count());
+}
+
+}  // namespace stepcast::formats::nemo
