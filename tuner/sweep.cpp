@@ -13,7 +13,7 @@
 #include "sim/plan/memory.hpp"
 #include "sim/plan/planner.hpp"
 #include "sim/plan/sparse/layout.hpp"
-#include "tuner/parallel_for.hpp"
+#include "tuner/evaluator.hpp"
 #include "tuner/standards.hpp"
 
 namespace stepcast {

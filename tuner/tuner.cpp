@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "tuner/parallel_for.hpp"
 #include "tuner/recommendation.hpp"
 #include "tuner/remedies.hpp"
 #include "tuner/search.hpp"

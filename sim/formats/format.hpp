@@ -72,7 +72,7 @@ struct Format {
   bool gathers = false;  ///< All its files make one draft, which stands where the first of them does.
   JobDraft (*read)(std::span<const InputFile>, Overrides&, const FileLedger&) = nullptr;
 
-  std::string_view kinds;       ///< The optimizers that it offers.
+  std::string_view kinds;  ///< The optimizers that it offers.
   const Table* table = nullptr;
   std::string_view (*target)(const Job&) = nullptr;  ///< As in FrameworkChange.
   void (*write)(const Spelling&, const LaunchFile&, FrameworkChange&) = nullptr;
@@ -98,9 +98,7 @@ inline constexpr const char* split_keys = "parallel.tp parallel.pp parallel.vpp 
 inline constexpr const char* recompute_keys = "training.recompute*";
 
 inline Value only_if(bool present, Value value = true) { return present ? std::move(value) : Value(); }
-inline bool has_kind(const Job& job, std::string_view kinds) {
-  return is_listed(job.optimizer.name(), kinds);
-}
+inline bool has_kind(const Job& job, std::string_view kinds) { return is_listed(job.optimizer.name(), kinds); }
 /// Null for what is said by saying nothing: a key without meaning, a size of 0, a single chunk, no recomputation.
 Value stated_option(const Job& job, std::string_view key);
 /// Whether the embedding and the loss each take a layer's place in the pipeline.

@@ -46,8 +46,7 @@ class Defaults {
       training.release = job_.parallel.vpp > 1 ? Release::nemo_2_3 : Release::nemo_2_5;
       reason = job_.parallel.vpp > 1 ? "the last that interleaves" : "the last that reads YAML files";
     } else if (framework == "megatron" || home == "megatron") {
-      const bool older =
-          framework.empty() && !absent("training.software") && training.software < Software::te_2025;
+      const bool older = framework.empty() && !absent("training.software") && training.software < Software::te_2025;
       training.release = older ? Release::megatron_core_0_13 : Release::megatron_lm_0_21;
       if (older) reason = "the nearest to training.software";
     }
@@ -110,19 +109,6 @@ class Defaults {
   Notes& notes_;
 };
 
-void settle_parallel(Job& job, std::vector<std::string>& warnings) {
-  Parallel& split = job.parallel;
-  if (split.sequence_parallel && split.tp == 1) {
-    split.sequence_parallel = false;
-    warnings.emplace_back("parallel.sequence_parallel is switched off, as NeMo and Megatron do: it needs tp above 1");
-  }
-  if (split.tp_overlap && (!split.sequence_parallel || job.optimizer.kind->shards_weights)) {
-    split.tp_overlap = false;
-    warnings.push_back(fmt::format("parallel.tp_overlap is switched off, as NeMo does: {}",
-                                   split.sequence_parallel ? "FSDP excludes it" : "it needs sequence_parallel"));
-  }
-}
-
 void warn_of_idle_keys(const Job& job, const JobDraft& draft, Notes& notes) {
   for (const JobKey& key : job.optimizer.kind->keys) {
     const Idle idle = key.idle ? key.idle(job, 0) : Idle();
@@ -153,8 +139,20 @@ void warn_of_unread_keys(const Job& job, const JobDraft& draft, Notes& notes) {
   }
 }
 
-void settle_idle_settings(Job& job, const JobDraft& draft, Notes& notes) {
-  settle_parallel(job, notes.warnings);
+void settle_parallel(Job& job, std::vector<std::string>& warnings) {
+  Parallel& split = job.parallel;
+  if (split.sequence_parallel && split.tp == 1) {
+    split.sequence_parallel = false;
+    warnings.emplace_back("parallel.sequence_parallel is switched off, as NeMo and Megatron do: it needs tp above 1");
+  }
+  if (split.tp_overlap && (!split.sequence_parallel || job.optimizer.kind->shards_weights)) {
+    split.tp_overlap = false;
+    warnings.push_back(fmt::format("parallel.tp_overlap is switched off, as NeMo does: {}",
+                                   split.sequence_parallel ? "FSDP excludes it" : "it needs sequence_parallel"));
+  }
+}
+
+void warn_of_idle_settings(const Job& job, const JobDraft& draft, Notes& notes) {
   warn_of_idle_keys(job, draft, notes);
   if (const auto add_notes = job.optimizer.kind->add_notes) add_notes(job, notes);
   if (job.training.release == Release::nemo_2_5 && job.parallel.vpp > 1) {

@@ -15,8 +15,10 @@ std::int64_t unchecked_data_parallel_size(const Job& job);
 /// Warns of each stated key that belongs to another kind of optimizer or model.
 void warn_of_unread_keys(const Job& job, const JobDraft& draft, Notes& notes);
 
-/// Warns of each setting that this job's other settings leave without effect. Those that the frameworks switch off
-/// on their own are switched off.
-void settle_idle_settings(Job& job, const JobDraft& draft, Notes& notes);
+/// Switches off, with a warning, what the frameworks switch off on their own under this layout.
+void settle_parallel(Job& job, std::vector<std::string>& warnings);
+
+/// Warns of each setting that this job's other settings leave without effect.
+void warn_of_idle_settings(const Job& job, const JobDraft& draft, Notes& notes);
 
 }  // namespace stepcast

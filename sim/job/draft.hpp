@@ -39,7 +39,7 @@ struct JobDraft {
   std::string framework;  ///< The format of its launch file. A job file or a Hugging Face model names none.
   LaunchFile launch;
   const KeyTable* keys = &built_in_keys();  ///< With the kinds that `optimizer.kind` may name.
-  const JobDraft* beneath = nullptr;  ///< Where `find` looks for a key that has no entry here.
+  const JobDraft* beneath = nullptr;        ///< Where `find` looks for a key that has no entry here.
 
   void set(const std::string& key, Value value, Origin origin);
   void assume(const std::string& key, Value value, Origin origin, std::string reason);

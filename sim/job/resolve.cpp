@@ -111,7 +111,8 @@ Job Resolver::fill(const Edits& edits, Notes* heard) const {
   fill_hardware_defaults(job, hardware_, edited, notes);
   fill_defaults(job, edited, notes);
   if (heard) warn_of_unread_keys(job, draft_, notes);
-  settle_idle_settings(job, edited, notes);
+  settle_parallel(job, notes.warnings);
+  if (heard) warn_of_idle_settings(job, draft_, notes);
   return job;
 }
 

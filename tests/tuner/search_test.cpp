@@ -11,7 +11,7 @@
 #include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"
 #include "tests/support/random_jobs.hpp"
-#include "tuner/parallel_for.hpp"
+#include "tuner/evaluator.hpp"
 #include "tuner/setup.hpp"
 #include "tuner/tuner.hpp"
 

@@ -44,6 +44,15 @@ TEST_CASE_FIXTURE(EditedSession, "an opened candidate takes the time that the tu
   CHECK(!search.result());
 }
 
+TEST_CASE_FIXTURE(EditedSession, "an opened candidate of another layout keeps the batch that the search held") {
+  const Simulated& own = *session.current()->simulated;
+  const Search::Result result{
+      .tuning = {.baseline = {own.job}}, .start = session.edits(), .resolver = Resolver(own.draft)};
+  open(result.edits_for(std::vector<OptionChange>{{"parallel.tp", 1, 2}}));
+  CHECK(session.current()->simulated->job.parallel.tp == 2);
+  CHECK(session.current()->simulated->job.batch.global == 32);
+}
+
 TEST_CASE_FIXTURE(EditedSession, "a cancelled search ends with what it has") {
   Search* running = nullptr;
   Search search([&] { running->cancel(); });

@@ -1,6 +1,7 @@
 #include <algorithm>
 
-#include "tuner/axis.hpp"
+#include "sim/engine/simulator.hpp"
+#include "tuner/space.hpp"
 
 namespace stepcast {
 namespace {
@@ -14,6 +15,22 @@ constexpr int fewest_tokens_on_a_context_rank = 2048;
 bool is_power_of_two(std::int64_t number) { return (number & (number - 1)) == 0; }
 
 }  // namespace
+
+std::vector<Axis> optimizer_axes(const Job& job, const Cluster& cluster) {
+  const auto own = job.optimizer.kind->axes;
+  std::vector<Axis> axes = own != nullptr ? own(job, cluster.gpus_per_node()) : std::vector<Axis>();
+  if (job.cluster.gpus == 1) return axes;
+  axes.push_back({.key = "env.NCCL_MAX_NCHANNELS", .values = {"4", "8", "16", Value()}, .reach = Reach::environment});
+  if (job.env.cuda_device_max_connections && !needs_single_queue(job, cluster.gpu())) {
+    axes.push_back({.key = "env.CUDA_DEVICE_MAX_CONNECTIONS", .values = {Value()}, .reach = Reach::environment});
+  }
+  return axes;
+}
+
+std::vector<Axis> arithmetic_axes(const Job& job) {
+  const auto own = job.optimizer.kind->arithmetic_axes;
+  return own != nullptr ? own(job) : std::vector<Axis>();
+}
 
 std::vector<Axis> layout_axes(const Job& job, const Cluster& cluster) {
   const Model& model = job.model;
