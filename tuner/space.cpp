@@ -124,10 +124,12 @@ Space::Space(const Job& job, const Cluster& cluster, const SpaceRequest& request
   }
 }
 
-std::vector<Axis> Space::axes_to_suit(const Job& job) const {
+std::vector<Axis> Space::axes_to_suit(const Job& job) const try {
   std::vector<Axis> axes = rules::check_parallel(job) ? std::vector<Axis>() : optimizer_axes(job, cluster_);
   std::erase_if(axes, [&](const Axis& axis) { return is_ranged(request_, axis); });
   return axes;
+} catch (const InputError&) {
+  return {};  // A part of the model cannot be split so.
 }
 
 void Space::add_values_of_other_layouts(std::vector<Axis>& axes) const {

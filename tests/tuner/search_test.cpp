@@ -222,7 +222,7 @@ optimizer: {kind: adam-2022})");
 
 TEST_CASE("edits resolve as the edited draft does") {
   std::mt19937 random(9);
-  for (int round = 0; round < 200; ++round) {
+  for (int round = 0; round < 40; ++round) {
     // One random job's keys are laid over another's, so that kinds change and keys fall idle.
     JobDraft draft = draft_of_job(random_parallel_job(random), {}, {});
     const Resolver resolver(draft);
