@@ -2,13 +2,12 @@
 
 #include "cli/commands.hpp"
 #include "cli/common/cluster_input.hpp"
-#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
 #include "sim/cluster/measured_sweep.hpp"
-#include "sim/cost/lone_collective.hpp"
+#include "sim/cost/collective_cost.hpp"
 
 namespace stepcast::cli {
 namespace {

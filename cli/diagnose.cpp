@@ -1,113 +1,24 @@
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <cmath>
-#include <utility>
-
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
+#include "cli/common/flags.hpp"
 #include "cli/common/load.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/step_report.hpp"
-#include "cli/common/timed_job.hpp"
 #include "cli/common/trace_report.hpp"
+#include "sim/analysis/diagnosis.hpp"
 #include "sim/base/document.hpp"
 #include "sim/base/files.hpp"
 #include "sim/base/units.hpp"
-#include "sim/engine/simulator.hpp"
-#include "sim/engine/slow_step.hpp"
-#include "sim/job/validity.hpp"
-#include "sim/plan/planner.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 #include "sim/timeline/html_report.hpp"
 
 namespace stepcast::cli {
 namespace {
 
-/// A prediction nearer than this is as good as predictions get.
-constexpr double usual_error = 0.1;
-
-struct Diagnosis {
-  std::optional<TracedRun> run;
-  std::optional<Breakdown> measured;
-  double measured_seconds = 0;
-  std::optional<StepPrediction> predicted;
-  std::optional<SlowStep> slow;
-  std::optional<TimedJob> timed;
-  std::vector<std::string> findings;
-  Notes notes;
-};
-
 std::optional<Setting> flag_setting(const Arguments& arguments, const std::string& flag) {
   const auto text = arguments.value(flag);
   return text ? std::optional(Setting{"the value", *text, {flag}}) : std::nullopt;
-}
-
-std::string slow_step_finding(const SlowStep& slow, const Cluster& cluster, double measured_seconds) {
-  return fmt::format(
-      "No bucket size or overlap setting explains {}: with none of its traffic hidden, the step would take {}. If the "
-      "links are to blame, their bus bandwidth is {:.2g} GB/s where {:.3g} GB/s is expected. To find out, run `mpirun "
-      "-n {} -N {} "
-      "{}_perf -b 1M -e 1G -f 2 -g 1 > nccl.log` from nccl-tests, then `stepcast calibrate --nccl-tests nccl.log`",
-      format_seconds(measured_seconds), format_seconds(slow.worst_case_seconds), slow.implied_bytes_per_second / 1e9,
-      slow.healthy_bytes_per_second / 1e9, cluster.ranks(), std::min(cluster.ranks(), cluster.gpus_per_node()),
-      name_of(slow.heaviest.op));
-}
-
-std::string difference_finding(const Diagnosis& diagnosis) {
-  const double predicted = diagnosis.predicted->seconds;
-  const double error = diagnosis.measured_seconds / predicted - 1;
-  std::string text = fmt::format("The measured step is {:.0f}% {} than the predicted {}", 100 * std::abs(error),
-                                 error > 0 ? "longer" : "shorter", format_seconds(predicted));
-  if (!diagnosis.measured || std::abs(error) < usual_error) return text;
-  // A trace cannot tell slowed compute from compute.
-  Breakdown gap = *diagnosis.measured;
-  gap.add(diagnosis.predicted->breakdown, -1);
-  gap[Activity::compute] += std::exchange(gap[Activity::compute_slowed_by_overlap], 0);
-  const auto* widest = std::ranges::max_element(gap.seconds, {}, [&](double seconds) { return seconds * error; });
-  return text + fmt::format("; the largest part of that is {} of {}", format_seconds(std::abs(*widest)),
-                            label_of(Activity(widest - gap.seconds.data())));
-}
-
-/// The traces tell the job's size where nothing else does.
-void compare_with_job(JobDraft draft, Diagnosis& diagnosis) {
-  const int traced_ranks = diagnosis.run ? diagnosis.run->world_size.value_or(0) : 0;
-  if (traced_ranks > 0 && !draft.find("cluster.gpus")) draft.set("cluster.gpus", traced_ranks, {"the traces"});
-  const Job job = resolve(draft, diagnosis.notes);
-  const Cluster cluster(job.cluster);
-  require_valid(job, draft, cluster.gpus_per_node());
-  if (traced_ranks > 0 && traced_ranks != cluster.ranks()) {
-    diagnosis.notes.warnings.push_back(
-        fmt::format("the traces are of {} ranks, but the job has {}", traced_ranks, cluster.ranks()));
-  }
-  const Plan plan = make_plan(job, cluster.gpus_per_node());
-  diagnosis.predicted = Simulator(job, cluster).predict(plan);
-  diagnosis.findings.push_back(difference_finding(diagnosis));
-  // Where a trace shows that the kernels or the host take the time, the links are not to blame.
-  double unexplained = diagnosis.measured_seconds;
-  for (const Activity own : {Activity::compute, Activity::optimizer, Activity::host, Activity::waiting_for_peer}) {
-    if (diagnosis.measured)
-      unexplained -= std::max(0.0, (*diagnosis.measured)[own] - diagnosis.predicted->breakdown[own]);
-  }
-  diagnosis.slow = explain_slow_step(job, cluster, plan, *diagnosis.predicted, unexplained);
-  if (diagnosis.slow)
-    diagnosis.findings.push_back(slow_step_finding(*diagnosis.slow, cluster, diagnosis.measured_seconds));
-}
-
-/// With a job to write, the given one may lack its model or its cluster.
-void time_job(const JobDraft& draft, Diagnosis& diagnosis) {
-  if (!diagnosis.run) throw InputError("--output needs a profiler trace to take the times from");
-  const bool is_whole = draft.find("cluster.topology") && (draft.find("model.layers") || draft.find("model.tensors"));
-  if (is_whole && (draft.find("cluster.gpus") || diagnosis.run->world_size)) compare_with_job(draft, diagnosis);
-  Notes notes;
-  diagnosis.timed = timed_job(draft, *diagnosis.run, notes);
-  for (const auto list : {&Notes::assumptions, &Notes::warnings}) {
-    std::vector<std::string>& known = diagnosis.notes.*list;
-    for (const std::string& note : notes.*list) {
-      if (std::ranges::find(known, note) == known.end()) known.push_back(note);
-    }
-  }
 }
 
 Diagnosis diagnosis_of(Arguments arguments) {
@@ -126,10 +37,7 @@ Diagnosis diagnosis_of(Arguments arguments) {
     diagnosis.measured_seconds = seconds->positive(1e6);
   } else {
     const auto number = step ? std::optional(step->integer(0, std::int64_t{1} << 53)) : std::nullopt;
-    diagnosis.run = traced_run(read_traces(traces, arguments), number, diagnosis.notes);
-    diagnosis.measured = breakdown_of(diagnosis.run->timeline);
-    diagnosis.measured_seconds = to_seconds(diagnosis.run->timeline.step_time());
-    diagnosis.findings = findings_of(*diagnosis.run);
+    diagnosis = diagnose_traces(read_traces(traces, arguments), number);
   }
   if (arguments.has("--output")) {
     time_job(draft, diagnosis);

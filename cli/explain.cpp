@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "sim/base/document.hpp"

@@ -1,3 +1,3 @@
-#include "cli/stepcast_program.hpp"
+#include "cli/commands.hpp"
 
 int main(int argc, char** argv) { return stepcast::cli::run_program(stepcast::cli::stepcast_program(), argc, argv); }

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
 #include "sim/base/units.hpp"

@@ -1,7 +1,6 @@
 #include "sim/job/schema.hpp"
 
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
 #include "cli/common/print.hpp"
 #include "sim/base/errors.hpp"
 #include "sim/cluster/cluster_file.hpp"

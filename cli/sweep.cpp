@@ -6,9 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/common/flags.hpp"
-#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/plot.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"

@@ -4,9 +4,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/common/cluster_input.hpp"
-#include "cli/common/json_values.hpp"
-#include "cli/common/listener.hpp"
-#include "cli/common/output_file.hpp"
+#include "cli/common/flags.hpp"
 #include "cli/common/print.hpp"
 #include "sim/base/errors.hpp"
 #include "sim/base/quoting.hpp"

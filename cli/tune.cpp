@@ -3,8 +3,7 @@
 #include <cstdio>
 
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
-#include "cli/common/output_file.hpp"
+#include "cli/common/flags.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/tune_options.hpp"

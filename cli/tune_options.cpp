@@ -6,7 +6,6 @@
 #include <chrono>
 
 #include "cli/common/flags.hpp"
-#include "cli/common/launch_flags.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/step_report.hpp"
 #include "sim/base/files.hpp"

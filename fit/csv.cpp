@@ -9,8 +9,8 @@
 
 #include "sim/base/decoding.hpp"
 #include "sim/base/files.hpp"
+#include "sim/base/setting.hpp"
 #include "sim/base/text.hpp"
-#include "sim/job/setting.hpp"
 
 namespace stepcast::fit {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "sim/engine/dense_rival.hpp"
+#include "sim/analysis/dense_rival.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/resolve.hpp"

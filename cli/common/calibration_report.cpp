@@ -6,9 +6,7 @@
 #include <array>
 
 #include "cli/common/cluster_input.hpp"
-#include "cli/common/json_values.hpp"
-#include "cli/common/launch_flags.hpp"
-#include "cli/common/listener.hpp"
+#include "cli/common/flags.hpp"
 #include "cli/common/print.hpp"
 #include "sim/base/quoting.hpp"
 #include "sim/cluster/calibration.hpp"

@@ -72,4 +72,12 @@ std::string Table::text(int indent) const {
 
 void Table::print(int indent) const { std::fputs(printable(text(indent)).c_str(), stdout); }
 
+void give_json(const Arguments& arguments, const Value& json) {
+  arguments.listener != nullptr ? arguments.listener->take_json(json) : print_json(json);
+}
+
+void give_warnings(const Arguments& arguments, const Notes& notes) {
+  arguments.listener != nullptr ? arguments.listener->take_warnings(notes) : print_warnings(notes);
+}
+
 }  // namespace stepcast::cli

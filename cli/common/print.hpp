@@ -1,9 +1,13 @@
 #pragma once
 
+#include <cmath>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "cli/command.hpp"
 #include "sim/base/notes.hpp"
 #include "sim/base/value.hpp"
 
@@ -35,5 +39,31 @@ class Table {
   Row headings_;
   std::vector<Row> rows_;
 };
+
+/// Takes what a command would print under --json, for a program that calls it.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+
+  virtual void take_json(const Value& json) = 0;
+  virtual void take_warnings(const Notes& notes) = 0;
+  /// Called from any thread. What it throws ends the command.
+  virtual void take_progress(const std::string& label, std::int64_t done, std::int64_t total) = 0;
+};
+
+// To the command's listener, or else printed.
+
+void give_json(const Arguments& arguments, const Value& json);
+void give_warnings(const Arguments& arguments, const Notes& notes);
+
+// In a command's JSON, what is not known is null.
+
+template <class Number>
+Value or_null(std::optional<Number> number) {
+  return number ? Value(*number) : Value();
+}
+
+inline Value positive_or_null(std::int64_t count) { return count > 0 ? Value(count) : Value(); }
+inline Value finite_or_null(double number) { return std::isfinite(number) ? Value(number) : Value(); }
 
 }  // namespace stepcast::cli

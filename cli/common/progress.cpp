@@ -4,7 +4,7 @@
 
 #include <cstdio>
 
-#include "cli/common/listener.hpp"
+#include "cli/common/print.hpp"
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
 

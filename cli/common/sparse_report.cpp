@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "cli/common/print.hpp"
+#include "sim/analysis/dense_rival.hpp"
 #include "sim/base/units.hpp"
-#include "sim/engine/dense_rival.hpp"
 #include "sim/plan/sparse/layout.hpp"
 #include "sim/plan/sparse/traffic.hpp"
 #include "sim/timeline/phases.hpp"

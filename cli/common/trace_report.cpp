@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <map>
 
-#include "cli/common/json_values.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
+#include "sim/analysis/diagnosis.hpp"
 #include "sim/base/units.hpp"
 #include "sim/cluster/measured_sweep.hpp"
 #include "sim/timeline/breakdown.hpp"
@@ -15,8 +15,6 @@
 namespace stepcast::cli {
 namespace {
 
-/// Less of a step than this is not worth a sentence.
-constexpr double notable_share = 0.05;
 constexpr std::size_t most_rows = 16;
 
 std::string op_name(const TracedCollective& collective) {
@@ -24,30 +22,6 @@ std::string op_name(const TracedCollective& collective) {
 }
 
 double step_seconds(const TracedRun& run, std::size_t index) { return to_seconds(run.timeline.classes[index].end); }
-
-/// The rank that the others wait for longest, if that matters.
-const TracedRank* latest_rank(const TracedRun& run) {
-  const TracedRank& latest = *std::ranges::max_element(run.ranks, {}, &TracedRank::keeps_waiting_seconds);
-  return latest.keeps_waiting_seconds > notable_share * to_seconds(run.timeline.step_time()) ? &latest : nullptr;
-}
-
-double exposed_seconds(const Breakdown& parts) {
-  return parts.total() - parts[Activity::compute] - parts[Activity::optimizer] - parts[Activity::host];
-}
-
-std::optional<std::string> overlap_finding(const TracedRun& run) {
-  double traffic_seconds = 0;
-  for (const TracedCall& call : run.ranks.front().calls)
-    traffic_seconds += to_seconds(run.timeline.spans[call.span].duration());
-  if (traffic_seconds == 0) return std::nullopt;
-  const double exposed = exposed_seconds(breakdown_of(run.timeline, 0));
-  std::string text = fmt::format("On rank {}, NCCL's kernels run for {}, and for {} no other kernel runs beside them",
-                                 run.ranks.front().rank, format_seconds(traffic_seconds), format_seconds(exposed));
-  if (exposed > (1 - notable_share) * traffic_seconds && exposed > notable_share * step_seconds(run, 0)) {
-    text += ". Nothing overlaps: check the optimizer's overlap settings and CUDA_DEVICE_MAX_CONNECTIONS";
-  }
-  return text;
-}
 
 /// Over `count` calls alike, which moved data for so long in all.
 std::optional<double> bus_gbytes_per_second(const TracedCollective& call, int count, double moving_seconds) {
@@ -88,30 +62,6 @@ std::vector<RankTrace> read_traces(const std::vector<std::string>& paths, const 
     std::ranges::move(read, std::back_inserter(traces));
   }
   return traces;
-}
-
-std::vector<std::string> findings_of(const TracedRun& run) {
-  std::vector<std::string> findings;
-  if (auto overlap = overlap_finding(run)) findings.push_back(std::move(*overlap));
-  const Breakdown parts = breakdown_of(run.timeline);
-  if (parts[Activity::host] > 2 * notable_share * parts.total()) {
-    findings.push_back(
-        fmt::format("The GPU has nothing to run for {}: the host, the data loader or the profiler itself "
-                    "holds it up, and no bucket size changes that",
-                    format_seconds(parts[Activity::host])));
-  }
-  if (const TracedRank* late = latest_rank(run)) {
-    findings.push_back(fmt::format("{} {} reaches its collectives last, and keeps others waiting for {}",
-                                   run.has_every_rank() ? "Rank" : "Among the traced ranks,", late->rank,
-                                   format_seconds(late->keeps_waiting_seconds)));
-  }
-  if (run.world_size > std::ssize(run.ranks)) {
-    findings.push_back(
-        fmt::format("The traces cover {} of {} ranks. A collective's time may be waiting for one of the "
-                    "others, so they name no culprit for the whole job",
-                    run.ranks.size(), *run.world_size));
-  }
-  return findings;
 }
 
 Value traces_json(const TracedRun& run) {

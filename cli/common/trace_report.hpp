@@ -13,9 +13,6 @@ namespace stepcast::cli {
 std::vector<std::string> take_trace_files(Arguments& arguments);
 std::vector<RankTrace> read_traces(const std::vector<std::string>& paths, const Arguments& arguments);
 
-/// What the traces show by themselves, as sentences.
-std::vector<std::string> findings_of(const TracedRun& run);
-
 /// The keys `ranks`, `world_size`, `step` and `late_rank`.
 Value traces_json(const TracedRun& run);
 

@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "cli/common/calibration_report.hpp"
+#include "cli/common/flags.hpp"
 #include "cli/common/load.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/run/commands.hpp"

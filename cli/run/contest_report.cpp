@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "cli/common/json_values.hpp"
 #include "cli/common/print.hpp"
 #include "sim/base/document.hpp"
 #include "sim/base/text.hpp"

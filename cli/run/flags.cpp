@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "cli/common/flags.hpp"
-#include "cli/common/launch_flags.hpp"
 
 namespace stepcast::cli {
 namespace {

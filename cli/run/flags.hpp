@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cli/command.hpp"
-#include "executor/device/backend.hpp"
+#include "executor/run/backend.hpp"
 #include "executor/run/run.hpp"
 
 namespace stepcast::cli {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "executor/device/backend.hpp"
+#include "executor/run/backend.hpp"
 #include "executor/run/run.hpp"
 
 namespace stepcast::cli {

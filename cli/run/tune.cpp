@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cli/common/flags.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/run/commands.hpp"

@@ -4,8 +4,6 @@
 #include <filesystem>
 
 #include "cli/common/flags.hpp"
-#include "cli/common/launch_flags.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/run/commands.hpp"

@@ -1,12 +1,13 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "cli/common/flags.hpp"
 #include "cli/common/load.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/program.hpp"
 #include "cli/common/step_report.hpp"
 #include "cli/common/trace_report.hpp"
+#include "sim/analysis/diagnosis.hpp"
 #include "sim/base/text.hpp"
 #include "viewer/ui/app.hpp"
 #include "viewer/ui/window.hpp"

@@ -13,10 +13,9 @@
 #include <utility>
 #include <variant>
 
-#include "executor/cpu/host.hpp"
 #include "executor/cpu/rounds.hpp"
 #include "executor/cpu/worker.hpp"
-#include "executor/run/placement.hpp"
+#include "executor/device/host.hpp"
 #include "kernels/cpu/run.hpp"
 
 namespace stepcast::executor {

@@ -8,7 +8,7 @@
 #include "executor/cuda/loads.hpp"
 #include "executor/cuda/nccl_teams.hpp"
 #include "executor/cuda/requirements.hpp"
-#include "executor/run/placement.hpp"
+#include "executor/device/host.hpp"
 #include "kernels/cuda/run.hpp"
 
 namespace stepcast::executor {

@@ -4,11 +4,12 @@
 #include <optional>
 #include <string>
 
-#include "executor/device/backend.hpp"
+#include "executor/device/device.hpp"
+#include "executor/network/network.hpp"
 
 namespace stepcast::executor {
 
-// Defined only in a build with CUDA; device/backend.hpp serves every build.
+// Defined only in a build with CUDA; run/backend.hpp serves every build.
 
 std::optional<std::string> why_no_gpu();
 

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "executor/cuda/handles.hpp"
-#include "executor/device/compiled_kernels.hpp"
+#include "executor/device/device.hpp"
 #include "executor/device/load.hpp"
 
 namespace stepcast::executor {

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,6 +19,11 @@ namespace stepcast::executor {
 enum class Stream : int { main };
 enum class Event : int {};
 enum class Graph : int {};
+
+enum class GpuChoice {
+  in_turn,  ///< A host's ranks take its GPUs one after another.
+  current,  ///< The calling thread's.
+};
 
 struct DeviceInfo {
   std::string name;
@@ -95,6 +102,11 @@ class Device {
   virtual std::optional<std::int64_t> oldest_open_exchange() { return std::nullopt; }
   /// Ends all exchanges, so that the streams run on. The network must have been interrupted.
   virtual void abort_exchanges() noexcept {}
+};
+
+/// What libraries have compiled at run time. Devices that are opened in turn on one GPU share it, and so compile once.
+struct CompiledKernels {
+  std::map<std::string, std::shared_ptr<void>> by_name;
 };
 
 }  // namespace stepcast::executor

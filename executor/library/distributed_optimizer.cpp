@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 
-#include "executor/device/backend.hpp"
 #include "executor/library/trainer.hpp"
 #include "executor/network/launcher.hpp"
 #include "executor/network/mpi_network.hpp"
 #include "executor/network/thread_network.hpp"
+#include "executor/run/backend.hpp"
 
 namespace stepcast {
 namespace {

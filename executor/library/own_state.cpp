@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "executor/sparse/state.hpp"
+#include "executor/state/sparse_state.hpp"
 #include "sim/plan/sparse/layout.hpp"
 
 namespace stepcast::executor {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "executor/device/backend.hpp"
+#include "executor/run/backend.hpp"
 
 namespace stepcast::executor {
 

@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "executor/device/backend.hpp"
 #include "executor/load/model_load.hpp"
+#include "executor/run/backend.hpp"
 #include "sim/job/job.hpp"
 #include "sim/model/work.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "executor/measure/statistics.hpp"
+#include "executor/run/statistics.hpp"
 #include "sim/plan/sparse/schemes.hpp"
 
 namespace stepcast::executor {

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "executor/measure/statistics.hpp"
+#include "executor/run/statistics.hpp"
 #include "sim/cost/measured_kernels.hpp"
 
 namespace stepcast::executor {

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "executor/measure/probes.hpp"
-#include "executor/measure/statistics.hpp"
+#include "executor/run/statistics.hpp"
 #include "sim/base/units.hpp"
 
 namespace stepcast::executor {

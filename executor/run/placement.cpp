@@ -1,13 +1,11 @@
 #include "executor/run/placement.hpp"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <thread>
 
-#include "executor/cpu/host.hpp"
 #include "sim/job/resolve.hpp"
 
 namespace stepcast::executor {
@@ -73,14 +71,6 @@ int ranks_per_host(Network& network) {
                                  each, hosts[rank], ranks_on(hosts[rank])));
   }
   return each;
-}
-
-bool ranks_share_cores(Network& network) {
-  const std::vector<int> cores = allowed_cores();
-  const int neighbours = sharing_of(network, host_name()).count;
-  const int rivals = sharing_of(network, fmt::format("{} {}", host_name(), fmt::join(cores, ","))).count;
-  const bool shares = neighbours > static_cast<int>(std::thread::hardware_concurrency()) || rivals > std::ssize(cores);
-  return sharing_of(network, shares ? "shares" : "alone").count < network.size() || shares;
 }
 
 void follow_placement(JobDraft& draft, int ranks_per_host) {

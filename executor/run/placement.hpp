@@ -17,9 +17,6 @@ void number_by_host(std::unique_ptr<Network>& network);
 /// Throws an InputError unless the ranks fill one host after another, with as many on each.
 int ranks_per_host(Network& network);
 
-/// Whether any ranks must take turns on a core, because their host or their binding gives them too few.
-bool ranks_share_cores(Network& network);
-
 /// Where the ranks use fewer of each node's GPUs than the draft's cluster does, sets `cluster.gpus_per_node`, with a
 /// warning.
 void follow_placement(JobDraft& draft, int ranks_per_host);

@@ -6,9 +6,9 @@
 #include <chrono>
 #include <cmath>
 
-#include "executor/measure/statistics.hpp"
 #include "executor/run/gradients.hpp"
 #include "executor/run/measured_timeline.hpp"
+#include "executor/run/statistics.hpp"
 #include "executor/state/checkpoint.hpp"
 #include "executor/state/checkpoint_format.hpp"
 #include "executor/state/load.hpp"

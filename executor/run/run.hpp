@@ -10,8 +10,8 @@
 #include "executor/device/device.hpp"
 #include "executor/network/network.hpp"
 #include "executor/run/local_job.hpp"
-#include "executor/sparse/outcome.hpp"
 #include "executor/state/safetensors.hpp"
+#include "executor/step/sparse_memory.hpp"
 #include "sim/timeline/timeline.hpp"
 
 namespace stepcast::executor {

@@ -4,10 +4,10 @@
 #include <optional>
 #include <set>
 
-#include "executor/sparse/state.hpp"
 #include "executor/state/checkpoint.hpp"
 #include "executor/state/checkpoint_format.hpp"
 #include "executor/state/checkpoint_values.hpp"
+#include "executor/state/sparse_state.hpp"
 #include "sim/base/units.hpp"
 
 namespace stepcast::executor {

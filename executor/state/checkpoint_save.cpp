@@ -4,10 +4,10 @@
 #include <exception>
 #include <optional>
 
-#include "executor/sparse/state.hpp"
 #include "executor/state/checkpoint.hpp"
 #include "executor/state/checkpoint_format.hpp"
 #include "executor/state/host_copy.hpp"
+#include "executor/state/sparse_state.hpp"
 #include "executor/step/shard.hpp"
 #include "sim/base/files.hpp"
 

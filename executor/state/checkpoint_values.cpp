@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <map>
 
-#include "executor/sparse/state.hpp"
 #include "executor/state/checkpoint_format.hpp"
+#include "executor/state/sparse_state.hpp"
 #include "executor/step/shard.hpp"
 
 namespace stepcast::executor {

@@ -25,7 +25,7 @@ Launches build(Rank& rank, const AdamUpdate& action);
 Launches build(Rank& rank, const LambMoments& action);
 Launches build(Rank& rank, const LambApply& action);
 Launches build(Rank& rank, const SgdUpdate& action);
-// Defined in executor/sparse.
+// Defined in sparse_launches.cpp.
 Launches build(Rank& rank, const SparseAction& action);
 
 }  // namespace stepcast::executor

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "executor/measure/machine.hpp"
-#include "executor/measure/statistics.hpp"
+#include "executor/run/statistics.hpp"
 #include "executor/validate/candidates.hpp"
 #include "executor/validate/weight_check.hpp"
 #include "sim/timeline/breakdown.hpp"

@@ -7,8 +7,8 @@
 #include <limits>
 #include <optional>
 
-#include "executor/measure/statistics.hpp"
 #include "executor/run/gradients.hpp"
+#include "executor/run/statistics.hpp"
 #include "executor/state/checkpoint.hpp"
 #include "executor/step/shard.hpp"
 #include "executor/validate/reference.hpp"

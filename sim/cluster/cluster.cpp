@@ -7,10 +7,9 @@
 #include <numeric>
 
 #include "sim/base/errors.hpp"
+#include "sim/cluster/choice.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/fabric.hpp"
-#include "sim/job/hardware.hpp"
-#include "sim/job/job.hpp"
 
 namespace stepcast {
 namespace {
@@ -61,19 +60,6 @@ Fabric fabric_of(ClusterSpec spec, const ClusterChoice& choice) {
 }
 
 }  // namespace
-
-std::optional<Hardware> hardware_of(const ClusterChoice& choice) {
-  if (choice.topology.empty()) return std::nullopt;
-  try {
-    const ClusterSpec spec = load_cluster_spec(choice.topology);
-    return Hardware{.before_ampere = spec.gpu.generation < GpuGeneration::ampere,
-                    .gpus_per_node = choice.gpus_per_node > 0 ? choice.gpus_per_node : spec.node.gpus,
-                    .domain_nodes = spec.nvlink.domain_nodes,
-                    .nodes = spec.network.nodes};
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
 
 struct Cluster::State {
   Fabric fabric;

@@ -72,4 +72,12 @@ class Cluster {
 /// The built-in clusters, in alphabetical order.
 std::vector<std::string> preset_names();
 
+/// The part of a transfer that crosses one link, whatever its size: the link carries `local` times the transfer's
+/// local bytes plus `network` times its network bytes.
+struct LinkShare {
+  LinkId link = 0;
+  double local = 0;
+  double network = 0;
+};
+
 }  // namespace stepcast

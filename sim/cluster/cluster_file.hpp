@@ -3,8 +3,8 @@
 #include <string>
 
 #include "sim/base/file_ledger.hpp"
+#include "sim/base/setting.hpp"
 #include "sim/cluster/cluster_spec.hpp"
-#include "sim/job/setting.hpp"
 
 namespace stepcast {
 

@@ -9,8 +9,8 @@
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
 #include "sim/cluster/calibration.hpp"
+#include "sim/cluster/choice.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/job/job.hpp"
 
 namespace stepcast {
 namespace {

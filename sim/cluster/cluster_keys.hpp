@@ -1,7 +1,7 @@
 #pragma once
 
+#include "sim/base/setting.hpp"
 #include "sim/cluster/cluster_spec.hpp"
-#include "sim/job/setting.hpp"
 
 namespace stepcast {
 

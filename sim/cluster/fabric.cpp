@@ -8,7 +8,7 @@
 #include "sim/base/errors.hpp"
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
-#include "sim/job/job.hpp"
+#include "sim/cluster/choice.hpp"
 
 namespace stepcast {
 namespace {

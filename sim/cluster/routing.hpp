@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "sim/cluster/cluster.hpp"
 #include "sim/cluster/fabric.hpp"
-#include "sim/cluster/link_share.hpp"
 
 namespace stepcast {
 

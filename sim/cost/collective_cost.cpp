@@ -1,12 +1,13 @@
 #include "sim/cost/collective_cost.hpp"
-#include "sim/cluster/calibration.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 
+#include "sim/cluster/calibration.hpp"
 #include "sim/cluster/measured_sweep.hpp"
 #include "sim/cost/direct_transfer.hpp"
 #include "sim/cost/nccl_filter.hpp"
@@ -201,6 +202,21 @@ std::string describe_limit(const Cluster& cluster, const CollectivePrice& price)
   if (price.algorithm == Algorithm::none) return "nothing";
   if (price.limiting_link >= 0) return cluster.link_name(price.limiting_link);
   return fmt::format("{} channel{}", price.channels, price.channels == 1 ? "" : "s");
+}
+
+CollectivePrice price_alone(const Cluster& cluster, const CommunicatorCost& cost, const CollectiveCall& call) {
+  CollectivePrice price = cost.price(call);
+  std::map<LinkId, double> bytes;
+  for (const int node : cluster.slow_link_nodes()) {
+    for (const LinkShare& share : cost.links_on_node(call.op, node)) bytes[share.link] += price.bytes_on(share);
+  }
+  for (const auto& [link, carried] : bytes) {
+    const double seconds = carried / cluster.link_bytes_per_second(link);
+    if (seconds <= price.transfer_seconds) continue;
+    price.transfer_seconds = seconds;
+    price.limiting_link = link;
+  }
+  return price;
 }
 
 }  // namespace stepcast

@@ -9,7 +9,6 @@
 #include "sim/base/dtype.hpp"
 #include "sim/base/rank_group.hpp"
 #include "sim/cluster/cluster.hpp"
-#include "sim/cluster/link_share.hpp"
 
 namespace stepcast {
 
@@ -97,5 +96,8 @@ class SendCost {
 
 /// "node 0 nic0 out", or what else limits the transfer, such as "4 channels".
 std::string describe_limit(const Cluster& cluster, const CollectivePrice& price);
+
+/// The price of a collective with nothing else running, on the links as they are: slow ones included.
+CollectivePrice price_alone(const Cluster& cluster, const CommunicatorCost& cost, const CollectiveCall& call);
 
 }  // namespace stepcast

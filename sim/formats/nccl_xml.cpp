@@ -8,7 +8,7 @@
 #include "sim/base/decoding.hpp"
 #include "sim/base/errors.hpp"
 #include "sim/base/text.hpp"
-#include "sim/formats/topology_readers.hpp"
+#include "sim/formats/topology_facts.hpp"
 #include "sim/formats/xml.hpp"
 
 namespace stepcast {

@@ -11,7 +11,7 @@
 #include "sim/base/units.hpp"
 #include "sim/formats/host_list.hpp"
 #include "sim/formats/log_text.hpp"
-#include "sim/formats/topology_readers.hpp"
+#include "sim/formats/topology_facts.hpp"
 #include "sim/job/job.hpp"
 
 namespace stepcast {

@@ -7,7 +7,7 @@
 #include "sim/base/errors.hpp"
 #include "sim/base/text.hpp"
 #include "sim/formats/log_text.hpp"
-#include "sim/formats/topology_readers.hpp"
+#include "sim/formats/topology_facts.hpp"
 
 namespace stepcast {
 namespace {

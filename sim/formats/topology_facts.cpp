@@ -9,7 +9,6 @@
 #include "sim/base/text.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cluster/cluster_keys.hpp"
-#include "sim/formats/topology_readers.hpp"
 
 namespace stepcast {
 namespace {

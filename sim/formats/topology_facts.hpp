@@ -60,4 +60,10 @@ inline constexpr std::string_view unknown_gpu_question =
 std::optional<ClusterSpec> cluster_from_facts(const TopologyFacts& facts, std::optional<ClusterSpec> base,
                                               Notes& notes);
 
+// Each is empty where the text is in another format.
+
+std::optional<TopologyFacts> read_nccl_xml(std::string_view text, const std::string& source);
+std::optional<TopologyFacts> read_smi_matrix(std::string_view text, const std::string& source);
+std::optional<TopologyFacts> read_slurm_topology(std::string_view text, const std::string& source);
+
 }  // namespace stepcast

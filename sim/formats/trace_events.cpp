@@ -13,9 +13,9 @@
 #include "sim/base/decoding.hpp"
 #include "sim/base/document.hpp"
 #include "sim/base/errors.hpp"
+#include "sim/base/setting.hpp"
 #include "sim/base/text.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/setting.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
 namespace stepcast {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "sim/base/notes.hpp"
+#include "sim/base/setting.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/setting.hpp"
 
 namespace stepcast {
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "sim/base/units.hpp"
+#include "sim/cluster/cluster_file.hpp"
 #include "sim/job/listed_model.hpp"
 
 namespace stepcast {
@@ -76,6 +77,19 @@ void fill_segment(Job& job, const Hardware& hardware, const JobDraft& draft, Not
 }
 
 }  // namespace
+
+std::optional<Hardware> hardware_of(const ClusterChoice& choice) {
+  if (choice.topology.empty()) return std::nullopt;
+  try {
+    const ClusterSpec spec = load_cluster_spec(choice.topology);
+    return Hardware{.before_ampere = spec.gpu.generation < GpuGeneration::ampere,
+                    .gpus_per_node = choice.gpus_per_node > 0 ? choice.gpus_per_node : spec.node.gpus,
+                    .domain_nodes = spec.nvlink.domain_nodes,
+                    .nodes = spec.network.nodes};
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
 
 void fill_hardware_defaults(Job& job, const Hardware& hardware, const JobDraft& draft, Notes& notes) {
   if (job.model.empty()) return;

@@ -16,7 +16,7 @@ struct Hardware {
   int nodes = 0;         ///< In the cluster; 0 for any number.
 };
 
-/// Empty where the job names no cluster that can be read, which building the Cluster reports. sim/cluster defines it.
+/// Empty where the job names no cluster that can be read, which building the Cluster reports.
 std::optional<Hardware> hardware_of(const ClusterChoice& choice);
 
 /// Fills in what depends on the GPU: the precision, TF32, fused attention and the job's share of each rack.

@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "sim/base/setting.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/setting.hpp"
 
 namespace stepcast {
 

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "sim/job/setting.hpp"
+#include "sim/base/setting.hpp"
 
 /// What the keys that hold lists of mappings share.
 namespace stepcast::fields {

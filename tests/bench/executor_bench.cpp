@@ -16,8 +16,8 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include "executor/device/backend.hpp"
 #include "executor/network/thread_network.hpp"
+#include "executor/run/backend.hpp"
 #include "executor/run/gradients.hpp"
 #include "executor/run/local_job.hpp"
 #include "executor/state/load.hpp"

@@ -10,8 +10,8 @@
 #include <random>
 #include <string_view>
 
-#include "executor/device/backend.hpp"
 #include "executor/network/thread_network.hpp"
+#include "executor/run/backend.hpp"
 #include "kernels/sparse/selection.hpp"
 
 namespace {

@@ -3,9 +3,9 @@
 
 #include <array>
 
+#include "sim/analysis/timed_job.hpp"
 #include "sim/base/document.hpp"
 #include "sim/base/files.hpp"
-#include "sim/cost/pass_slowdown.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"

@@ -14,7 +14,7 @@
 #include "sim/formats/format.hpp"
 #include "sim/formats/job_inputs.hpp"
 #include "sim/formats/nccl_tests.hpp"
-#include "sim/formats/topology_readers.hpp"
+#include "sim/formats/topology_facts.hpp"
 #include "sim/formats/traced_run.hpp"
 #include "sim/job/options.hpp"
 #include "sim/job/resolve.hpp"

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "executor/device/backend.hpp"
 #include "executor/library/trainer.hpp"
+#include "executor/run/backend.hpp"
 #include "executor/run/gradients.hpp"
 #include "executor/state/load.hpp"
 #include "sim/base/document.hpp"

@@ -4,9 +4,9 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "executor/device/backend.hpp"
 #include "executor/network/mpi_network.hpp"
 #include "executor/network/thread_network.hpp"
+#include "executor/run/backend.hpp"
 #include "tests/gpu/world.hpp"
 #include "tests/support/paths.hpp"
 

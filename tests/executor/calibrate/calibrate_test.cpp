@@ -7,7 +7,7 @@
 #include <cmath>
 #include <set>
 
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 #include "executor/measure/probes.hpp"
 #include "sim/base/document.hpp"
 #include "sim/cluster/calibration.hpp"

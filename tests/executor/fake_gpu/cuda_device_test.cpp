@@ -1,6 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "executor/device/backend.hpp"
+#include "executor/run/backend.hpp"
 #include "executor/run/run.hpp"
 #include "sim/base/text.hpp"
 #include "tests/executor/fake_gpu/fake.hpp"

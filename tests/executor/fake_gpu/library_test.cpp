@@ -2,8 +2,8 @@
 
 #include <thread>
 
-#include "executor/device/backend.hpp"
 #include "executor/library/trainer.hpp"
+#include "executor/run/backend.hpp"
 #include "sim/base/text.hpp"
 #include "tests/executor/fake_gpu/fake.hpp"
 #include "tests/executor/support/ranks.hpp"

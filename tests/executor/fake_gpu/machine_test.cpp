@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 #include "executor/measure/calibrate.hpp"
 #include "executor/run/placement.hpp"
 #include "executor/validate/contest.hpp"

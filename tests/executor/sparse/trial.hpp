@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "executor/run/local_job.hpp"
-#include "executor/sparse/outcome.hpp"
 #include "executor/step/runner.hpp"
+#include "executor/step/sparse_memory.hpp"
 #include "executor/validate/sparse_reference.hpp"
 #include "sim/plan/sparse/layout.hpp"
 

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <limits>
 
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 #include "executor/measure/rig.hpp"
-#include "executor/measure/statistics.hpp"
 #include "executor/run/measured_timeline.hpp"
+#include "executor/run/statistics.hpp"
 #include "executor/validate/rehearsal.hpp"
 #include "executor/validate/verdict.hpp"
 #include "sim/base/document.hpp"

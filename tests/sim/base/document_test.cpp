@@ -5,9 +5,9 @@
 #include <filesystem>
 
 #include "sim/base/files.hpp"
+#include "sim/base/setting.hpp"
 #include "sim/base/text.hpp"
 #include "sim/base/units.hpp"
-#include "sim/job/setting.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"
 

@@ -8,7 +8,6 @@
 
 #include "sim/base/units.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/cost/lone_collective.hpp"
 #include "sim/job/job.hpp"
 #include "tests/support/errors.hpp"
 

@@ -1,10 +1,10 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include "sim/analysis/dense_rival.hpp"
 #include "sim/base/document.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/cost/kernel_cost.hpp"
-#include "sim/engine/dense_rival.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/hardware.hpp"
 #include "tests/support/errors.hpp"

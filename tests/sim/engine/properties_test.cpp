@@ -4,9 +4,9 @@
 #include <map>
 #include <utility>
 
+#include "sim/analysis/throughput.hpp"
 #include "sim/base/document.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/engine/throughput.hpp"
 #include "sim/job/options.hpp"
 #include "sim/plan/cursor.hpp"
 #include "sim/plan/planner.hpp"

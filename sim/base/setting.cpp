@@ -1,4 +1,4 @@
-#include "sim/job/setting.hpp"
+#include "sim/base/setting.hpp"
 
 #include <fmt/core.h>
 

@@ -1,5 +1,3 @@
-#include "cli/stepcast_program.hpp"
-
 #include "cli/commands.hpp"
 
 namespace stepcast::cli {

@@ -1,4 +1,4 @@
-#include "executor/measure/statistics.hpp"
+#include "executor/run/statistics.hpp"
 
 #include <fmt/core.h>
 

@@ -6,12 +6,18 @@
 #include <string>
 #include <vector>
 
+#include "executor/network/network.hpp"
+
 namespace stepcast::executor {
 
 std::string processor_name();
 
 /// Those that this thread may run on, which Slurm, a container or taskset can make fewer than the machine's. Ascending.
 std::vector<int> allowed_cores();
+
+/// Whether any ranks must take turns on a core, because their host or their binding gives them too few. All ranks must
+/// call it.
+bool ranks_share_cores(Network& network);
 
 /// What the machine can still give without swapping, within the limit of this process's control group.
 std::int64_t available_host_bytes();

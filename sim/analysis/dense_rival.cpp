@@ -1,4 +1,4 @@
-#include "sim/engine/dense_rival.hpp"
+#include "sim/analysis/dense_rival.hpp"
 
 #include <algorithm>
 

@@ -1,11 +1,11 @@
-#include "cli/common/timed_job.hpp"
+#include "sim/analysis/timed_job.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "sim/cost/pass_slowdown.hpp"
+#include "sim/cost/kernel_cost.hpp"
 #include "sim/engine/simulator.hpp"
 #include "sim/job/descriptor.hpp"
 #include "sim/job/resolve.hpp"
@@ -13,7 +13,7 @@
 #include "sim/model/tensors.hpp"
 #include "sim/plan/planner.hpp"
 
-namespace stepcast::cli {
+namespace stepcast {
 namespace {
 
 /// The slowdown changes the overlap, which changes the slowdown.
@@ -133,6 +133,15 @@ void round_to_nanoseconds(std::vector<ListedTensor>& tensors) {
 
 }  // namespace
 
+double slowdown_of_a_pass(double held_sm_share) {
+  // The GPUs in use have from 80 to about 150, and the share matters more than the count.
+  constexpr int sms = 120;
+  constexpr double usual_share = 16.0 / 108;  // 16 channels on an A100.
+  const KernelCost cost({.sm_count = sms, .memory_bytes_per_second = 1}, {}, fitted_constants());
+  const double share = held_sm_share > 0 ? held_sm_share : usual_share;
+  return cost.slowdown(cost.price(TimedWork{1}), {.sms = std::max(1, static_cast<int>(std::lround(share * sms)))});
+}
+
 TimedJob timed_job(JobDraft draft, const TracedRun& run, Notes& notes) {
   TimedJob timed{traced_passes(run)};
   const int micro_batches = timed.passes.micro_batches;
@@ -171,4 +180,4 @@ TimedJob timed_job(JobDraft draft, const TracedRun& run, Notes& notes) {
   return timed;
 }
 
-}  // namespace stepcast::cli
+}  // namespace stepcast

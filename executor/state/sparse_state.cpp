@@ -1,4 +1,4 @@
-#include "executor/sparse/state.hpp"
+#include "executor/state/sparse_state.hpp"
 
 #include <fmt/core.h>
 

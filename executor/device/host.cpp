@@ -1,6 +1,6 @@
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -75,6 +75,14 @@ HostPages map_pages(std::int64_t bytes) {
   if (address == MAP_FAILED) throw MachineError(fmt::format("the host cannot allocate {}", format_bytes(bytes)));
   prefer_huge_pages(address, bytes);
   return {address, Unmap{size}};
+}
+
+bool ranks_share_cores(Network& network) {
+  const std::vector<int> cores = allowed_cores();
+  const int neighbours = sharing_of(network, host_name()).count;
+  const int rivals = sharing_of(network, fmt::format("{} {}", host_name(), fmt::join(cores, ","))).count;
+  const bool shares = neighbours > static_cast<int>(std::thread::hardware_concurrency()) || rivals > std::ssize(cores);
+  return sharing_of(network, shares ? "shares" : "alone").count < network.size() || shares;
 }
 
 }  // namespace stepcast::executor

@@ -1,4 +1,4 @@
-#include "cli/common/output_file.hpp"
+#include "cli/common/flags.hpp"
 
 #include <filesystem>
 #include <system_error>

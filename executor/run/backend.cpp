@@ -1,4 +1,4 @@
-#include "executor/device/backend.hpp"
+#include "executor/run/backend.hpp"
 
 #include "executor/cpu/cpu_device.hpp"
 #include "executor/cuda/cuda_device.hpp"

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "executor/sparse/memory.hpp"
+#include "executor/step/sparse_memory.hpp"
 #include "sim/base/units.hpp"
 #include "sim/plan/sparse/expectation.hpp"
 

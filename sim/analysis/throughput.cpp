@@ -1,4 +1,4 @@
-#include "sim/engine/throughput.hpp"
+#include "sim/analysis/throughput.hpp"
 
 #include <algorithm>
 

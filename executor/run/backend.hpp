@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 
-#include "executor/device/compiled_kernels.hpp"
 #include "executor/device/device.hpp"
 #include "executor/network/network.hpp"
 
@@ -16,11 +15,6 @@ constexpr const char* name_of(Backend backend) { return backend == Backend::cpu 
 
 /// Why this build or this machine cannot use the CUDA back end, or nothing if it can.
 std::optional<std::string> why_no_cuda();
-
-enum class GpuChoice {
-  in_turn,  ///< A host's ranks take its GPUs one after another.
-  current,  ///< The calling thread's.
-};
 
 /// All ranks must call it, and the network must outlive the device.
 std::unique_ptr<Device> open_device(
