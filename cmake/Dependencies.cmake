@@ -27,6 +27,9 @@ stepcast_require(fmt libfmt-dev fmt-devel fmt)
 stepcast_require(nlohmann_json nlohmann-json3-dev json-devel nlohmann_json)
 stepcast_require(yaml-cpp libyaml-cpp-dev yaml-cpp-devel yaml-cpp)
 stepcast_require(ZLIB zlib1g-dev zlib-devel zlib)
+if(STEPCAST_XML)
+  stepcast_require(EXPAT libexpat1-dev expat-devel expat)
+endif()
 if(NOT STEPCAST_FUZZ)
   stepcast_require(OpenMP libomp-dev libomp-devel llvm-openmp COMPONENTS CXX)
 endif()
@@ -37,7 +40,8 @@ if(missing_names)
     "  apt install${missing_apt}\n"
     "  dnf install${missing_dnf}\n"
     "  conda install -c conda-forge${missing_conda}\n"
-    "For a copy in another place, add its folder to the variable CMAKE_PREFIX_PATH.")
+    "For a copy in another place, add its folder to the variable CMAKE_PREFIX_PATH. "
+    "-DSTEPCAST_XML=OFF builds without EXPAT.")
 endif()
 
 find_package(Threads REQUIRED)

@@ -6,7 +6,7 @@ build_packages=(
   g++:c++ cmake:cmake ninja-build:ninja ccache:ccache
   libboost-graph-dev:boost/graph/adjacency_list.hpp libfmt-dev:fmt/core.h nlohmann-json3-dev:nlohmann/json.hpp
   doctest-dev:doctest/doctest.h libcli11-dev:CLI/CLI.hpp libyaml-cpp-dev:yaml-cpp/yaml.h zlib1g-dev:zlib.h
-  libopenmpi-dev:mpicxx openmpi-bin:mpirun libopenblas-dev:cblas.h
+  libexpat1-dev:expat.h libopenmpi-dev:mpicxx openmpi-bin:mpirun libopenblas-dev:cblas.h
 )
 
 # The desktop viewer and its test. The build does without them.
@@ -67,11 +67,11 @@ set_up_python() {
   } 9>"$folder.lock"
 }
 
-# With the Python package, once `python` is set.
+# With the Python package, once `python` is set. Arguments go to CMake.
 configure() {
   local generator=()
   if [[ ! -e build/CMakeCache.txt ]] && command -v ninja >/dev/null; then generator=(-G Ninja); fi
-  cmake -S . -B build "${generator[@]}" --log-level=WARNING ${python:+"-DPython_EXECUTABLE=$python"}
+  cmake -S . -B build "${generator[@]}" --log-level=WARNING ${python:+"-DPython_EXECUTABLE=$python"} -DSTEPCAST_XML=ON "$@"
 }
 
 # Builds the given targets, or everything.

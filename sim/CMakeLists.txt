@@ -10,3 +10,8 @@ target_link_libraries(stepcast_sim
   PUBLIC fmt::fmt
   PRIVATE $<BUILD_INTERFACE:Boost::headers> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB
     $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)
+
+if(STEPCAST_XML)
+  target_link_libraries(stepcast_sim PRIVATE EXPAT::EXPAT)
+  set_source_files_properties(formats/xml.cpp PROPERTIES COMPILE_DEFINITIONS STEPCAST_HAS_XML)
+endif()

@@ -29,10 +29,8 @@ std::size_t append_units(std::basic_string_view<Unit> units, std::string& text) 
 }  // namespace
 
 Encoding encoding_of(std::string_view start) {
-  if (start.size() < 2) return Encoding::utf8;
-  if (start.starts_with("\xfe\xff") || (start[0] == 0 && start[1] != 0)) return Encoding::utf16_big_endian;
-  if (start.starts_with("\xff\xfe") || (start[0] != 0 && start[1] == 0)) return Encoding::utf16_little_endian;
-  return Encoding::utf8;
+  if (start.starts_with("\xfe\xff")) return Encoding::utf16_big_endian;
+  return start.starts_with("\xff\xfe") ? Encoding::utf16_little_endian : Encoding::utf8;
 }
 
 std::size_t append_decoded(std::string_view bytes, Encoding encoding, std::string& text) {

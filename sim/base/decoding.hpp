@@ -8,7 +8,7 @@ namespace stepcast {
 
 enum class Encoding { utf8, utf16_little_endian, utf16_big_endian };
 
-/// By the byte-order mark, or else by a zero byte beside the first letter.
+/// By the byte-order mark.
 Encoding encoding_of(std::string_view start);
 
 /// Appends `bytes` to `text` as valid UTF-8, with "?" for what is no character. Returns how many were used: a

@@ -1,5 +1,7 @@
 #include "sim/base/document.hpp"
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "sim/base/decoding.hpp"
 #include "sim/base/errors.hpp"
 #include "sim/base/json.hpp"
@@ -9,26 +11,13 @@ namespace stepcast {
 
 namespace {
 
-/// JSON as people and Python write it: without commas before a closing bracket, and with NaN and Infinity as text.
-std::string mended_json(std::string_view text) {
-  std::string mended;
-  bool in_string = false;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const std::string_view rest = text.substr(at);
-    if (in_string || rest[0] == '"') {
-      in_string ^= rest[0] == '"';
-      mended += rest.substr(0, rest[0] == '\\' ? 2 : 1);
-      at += rest[0] == '\\';
-    } else if (rest.starts_with("NaN") || rest.starts_with("Infinity") || rest.starts_with("-Infinity")) {
-      const std::string_view word = rest.substr(0, rest.find_first_of("Ny", 1) + 1);
-      mended += '"' + std::string(word) + '"';
-      at += word.size() - 1;
-    } else {
-      const std::size_t next = rest[0] == ',' ? rest.find_first_not_of(" \t\n", 1) : std::string_view::npos;
-      mended += next < rest.size() && (rest[next] == '}' || rest[next] == ']') ? ' ' : rest[0];
-    }
+/// Python writes these bare, so published configs of Mamba hold them. There each ends its line, as no string can.
+std::string with_quoted_infinities(std::string text) {
+  for (const std::string word : {"Infinity", "-Infinity", "NaN"}) {
+    if (!contains(text, word)) continue;
+    for (const char* end : {"\n", ",\n"}) boost::replace_all(text, " " + word + end, " \"" + word + '"' + end);
   }
-  return mended;
+  return text;
 }
 
 /// YAML forbids indenting with tabs. Where nothing else indents, they can only mean one thing.
@@ -53,13 +42,7 @@ Value parse_document(std::string_view text, const std::string& source) {
   // YAML's flow style starts like JSON, but does not quote its keys.
   const std::string_view inside = trim(content.substr(1));
   if (content[0] == '{' && !inside.empty() && inside.find_first_of("\"/") != 0) return parse_yaml(clean, source);
-  try {
-    return parse_job_json(clean, source);
-  } catch (const JsonSyntaxError&) {
-    const std::string mended = mended_json(clean);
-    if (mended == clean) throw;
-    return parse_job_json(mended, source);
-  }
+  return parse_job_json(with_quoted_infinities(clean), source);
 }
 
 Value parse_scalar(std::string_view text) {

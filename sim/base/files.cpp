@@ -60,7 +60,9 @@ std::string read_text_file(const fs::path& path) {
     }
   }
   std::string text = to_plain_utf8(std::move(bytes));
-  if (text.find('\0') != std::string::npos) throw InputError(origin, "is a binary file where text was expected");
+  if (text.find('\0') != std::string::npos) {
+    throw InputError(origin, "is a binary file, or UTF-16 without a byte-order mark; give text that is saved as UTF-8");
+  }
   return text;
 }
 

@@ -17,40 +17,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-/// The last character of the string or comment that starts at `at`, or else `at` itself.
-std::size_t end_of_text(std::string_view text, std::size_t at) {
-  if (text[at] == '"') {
-    for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
-  } else if (text.substr(at, 2) == "//") {
-    at = text.find('\n', at);
-  } else if (text.substr(at, 2) == "/*") {
-    at = std::min(text.find("*/", at + 2), text.size()) + 1;
-  }
-  return std::min(at, text.size() - 1);
-}
-
-/// Counts values and levels by the punctuation, which is ten times as fast as building the tree to find them too many.
-void require_room_for(std::string_view text, const TreeBuilder& tree) {
-  const std::int64_t max_nodes = tree.max_nodes();
-  std::int64_t nodes = 0;
-  int depth = 0;
-  bool opens_value = true;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    const bool closes = letter == ']' || letter == '}';
-    if (opens_value && !closes && letter != '/' && letter > ' ') {
-      opens_value = false;
-      if (++nodes > max_nodes || depth >= max_document_depth) {
-        tree.require_room(nodes, depth, 1 + static_cast<int>(std::ranges::count(text.substr(0, at), '\n')));
-      }
-    }
-    if (letter == '"' || letter == '/') at = end_of_text(text, at);
-    if (letter == '[' || letter == '{') ++depth;
-    if (closes) --depth;
-    if (closes || letter == ',' || letter == '[' || letter == '{') opens_value = !closes;
-  }
-}
-
 /// Walks the text for the library, and tells how far that has read.
 struct Cursor {
   using iterator_category = std::input_iterator_tag;
@@ -77,7 +43,6 @@ class JsonEvents {
       : text_(text), source_(source), tree_(source, limits) {}
 
   Value parse() {
-    require_room_for(text_, tree_);
     Json::sax_parse(Cursor{text_.begin(), &reached_}, Cursor{text_.end(), &reached_}, this, Json::input_format_t::json,
                     /*strict=*/true, /*ignore_comments=*/true);
     return tree_.take();
@@ -109,8 +74,14 @@ class JsonEvents {
     constexpr std::size_t longest_reason = 200;
     std::string_view reason = error.what();
     if (const auto dash = reason.find(" - "); dash != std::string_view::npos) reason.remove_prefix(dash + 3);
-    throw JsonSyntaxError({source_, line()},
-                          fmt::format("not valid JSON: {}; mend the syntax there", reason.substr(0, longest_reason)));
+    const std::string_view rest = text_.substr(position - 1);
+    if (reason.starts_with("unexpected '}'; expected string") || reason.starts_with("unexpected ']'; expected '['")) {
+      reason = "a comma stands before this closing bracket";
+    } else if (rest.starts_with("NaN") || rest.starts_with("Infinity")) {
+      reason = "NaN and Infinity need quotation marks";
+    }
+    throw InputError({source_, line()},
+                     fmt::format("not valid JSON: {}; mend the syntax there", reason.substr(0, longest_reason)));
   }
 
  private:

@@ -3,15 +3,9 @@
 #include <string>
 #include <string_view>
 
-#include "sim/base/errors.hpp"
 #include "sim/base/value.hpp"
 
 namespace stepcast {
-
-/// JSON that is neither cut short nor past a limit, but wrong in its syntax.
-struct JsonSyntaxError : InputError {
-  using InputError::InputError;
-};
 
 /// `parse_json` that stops as soon as the text passes a limit of a job's files.
 Value parse_job_json(std::string_view text, const std::string& source);

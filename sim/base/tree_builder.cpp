@@ -62,26 +62,19 @@ bool TreeBuilder::expects_key() const {
   return !levels_.empty() && levels_.back().container.get_if<Value::Object>() && !levels_.back().has_key;
 }
 
-std::int64_t TreeBuilder::max_nodes() const {
-  return limits_ == Limits::of_a_tensor_file ? max_tensor_file_nodes : max_document_nodes;
-}
-
-void TreeBuilder::require_room(std::int64_t nodes, int depth, int line) const {
+void TreeBuilder::count(const Value& value, int depth, int line) {
+  if (const auto* text = value.get_if<std::string>()) text_bytes_ += std::ssize(*text);
+  const std::int64_t max_nodes = limits_ == Limits::of_a_tensor_file ? max_tensor_file_nodes : max_document_nodes;
   if (depth >= max_document_depth) {
     throw InputError({source_, line}, fmt::format("nested deeper than the limit of {} levels", max_document_depth));
   }
-  if (nodes > max_nodes()) {
-    throw InputError({source_, line}, fmt::format("expands past the limit of {} values", max_nodes()));
+  if (++nodes_ > max_nodes) {
+    throw InputError({source_, line}, fmt::format("expands past the limit of {} values", max_nodes));
   }
   if (limits_ != Limits::of_a_tensor_file && text_bytes_ > 2 * max_text_file_bytes) {
     throw InputError({source_, line},
                      fmt::format("expands past the limit of {} MiB of text", 2 * max_text_file_bytes >> 20));
   }
-}
-
-void TreeBuilder::count(const Value& value, int depth, int line) {
-  if (const auto* text = value.get_if<std::string>()) text_bytes_ += std::ssize(*text);
-  require_room(++nodes_, depth, line);
   if (const auto* items = value.get_if<Value::List>()) {
     for (const Value& item : *items) count(item, depth + 1, line);
   } else if (const auto* members = value.get_if<Value::Object>()) {

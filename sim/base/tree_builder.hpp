@@ -29,9 +29,6 @@ class TreeBuilder {
   void add(Value value, int line);
   /// Counts a copy that the parser keeps for itself against the same limits.
   void count_copy(const Value& value) { count(value, 0, value.line); }
-  std::int64_t max_nodes() const;
-  /// Throws if so many values, or one inside so many containers, would pass a limit.
-  void require_room(std::int64_t nodes, int depth, int line) const;
   bool expects_key() const;
   Value take() { return std::move(root_); }
 

@@ -1,6 +1,10 @@
 #include "sim/cost/least_squares.hpp"
 
+// Otherwise uBLAS repeats each solution to check it, and throws where rounding makes the two differ.
+#define BOOST_UBLAS_NDEBUG
+
 #include <algorithm>
+#include <boost/numeric/ublas/lu.hpp>
 #include <cmath>
 #include <stdexcept>
 #include <utility>
@@ -8,8 +12,12 @@
 namespace stepcast {
 namespace {
 
+namespace ublas = boost::numeric::ublas;
+
 using Vector = std::vector<double>;
-using Matrix = std::vector<Vector>;
+// Before Boost 1.75, uBLAS's own storage does not compile as C++20.
+using Matrix = ublas::matrix<double, ublas::row_major, Vector>;
+using Column = ublas::vector<double, Vector>;
 
 double loss_of(const Vector& residuals, double threshold) {
   double loss = 0;
@@ -45,64 +53,38 @@ Vector slopes_along(std::size_t index, const Unknown& unknown, const FitResult& 
 /// The Gauss-Newton system: curvature · step = descent.
 struct NormalEquations {
   Matrix curvature;
-  Vector descent;
+  Column descent;
 };
 
 NormalEquations linearise(std::span<const Unknown> unknowns, const FitResult& at, const Residuals& residuals,
                           const FitOptions& options) {
-  Vector weights(at.residuals.size(), 1);
-  if (options.outlier_threshold > 0) {
-    std::ranges::transform(at.residuals, weights.begin(), [&](double residual) {
-      return options.outlier_threshold / std::max(std::abs(residual), options.outlier_threshold);
-    });
-  }
-  const auto weighted_dot = [&](const Vector& a, const Vector& b) {
-    double sum = 0;
-    for (std::size_t row = 0; row < weights.size(); ++row) sum += weights[row] * a[row] * b[row];
-    return sum;
-  };
-
-  const std::size_t count = unknowns.size();
-  NormalEquations system{Matrix(count, Vector(count)), Vector(count)};
-  Matrix slopes(count);
-  for (std::size_t i = 0; i < count; ++i) {
-    slopes[i] = slopes_along(i, unknowns[i], at, residuals, options.relative_step);
-    const double descent = -weighted_dot(slopes[i], at.residuals);
+  const double threshold = options.outlier_threshold;
+  Column weights(at.residuals.size());
+  std::ranges::transform(at.residuals, weights.data().begin(), [&](double residual) {
+    return threshold > 0 ? threshold / std::max(std::abs(residual), threshold) : 1;
+  });
+  Matrix slopes(unknowns.size(), weights.size());
+  Matrix weighted = slopes;
+  for (std::size_t i = 0; i < unknowns.size(); ++i) {
+    const Column along(slopes_along(i, unknowns[i], at, residuals, options.relative_step));
+    const double descent = -inner_prod(element_prod(weights, along), Column(at.residuals));
     const bool presses_on_bound = descent > 0 ? at.values[i] >= unknowns[i].upper : at.values[i] <= unknowns[i].lower;
-    if (presses_on_bound) {
-      std::ranges::fill(slopes[i], 0);
-      continue;
-    }
-    system.descent[i] = descent;
-    for (std::size_t j = 0; j <= i; ++j)
-      system.curvature[i][j] = system.curvature[j][i] = weighted_dot(slopes[i], slopes[j]);
+    if (presses_on_bound) continue;
+    noalias(row(slopes, i)) = along;
+    noalias(row(weighted, i)) = element_prod(weights, along);
   }
-  return system;
+  return {prod(weighted, trans(slopes)), -prod(weighted, Column(at.residuals))};
 }
 
-/// Gaussian elimination, which needs no pivoting since damping makes the matrix positive definite.
-Vector damped_step(NormalEquations system, double damping) {
+/// The values after one step, within their bounds. Damping makes the matrix positive definite, so it needs no pivoting.
+Vector after_step(std::span<const Unknown> unknowns, Vector values, NormalEquations system, double damping) {
   auto& [matrix, step] = system;
-  const std::size_t count = step.size();
   double steepest = 0;
-  for (std::size_t i = 0; i < count; ++i) steepest = std::max(steepest, matrix[i][i]);
-  if (steepest == 0) return step;
-  for (std::size_t i = 0; i < count; ++i) matrix[i][i] += damping * std::max(matrix[i][i], 1e-6 * steepest);
-  for (std::size_t pivot = 0; pivot < count; ++pivot) {
-    for (std::size_t row = pivot + 1; row < count; ++row) {
-      const double factor = matrix[row][pivot] / matrix[pivot][pivot];
-      for (std::size_t column = pivot; column < count; ++column) matrix[row][column] -= factor * matrix[pivot][column];
-      step[row] -= factor * step[pivot];
-    }
-  }
-  for (std::size_t row = count; row-- > 0;) {
-    for (std::size_t column = row + 1; column < count; ++column) step[row] -= matrix[row][column] * step[column];
-    step[row] /= matrix[row][row];
-  }
-  return step;
-}
-
-Vector moved_within_bounds(std::span<const Unknown> unknowns, Vector values, const Vector& step) {
+  for (std::size_t i = 0; i < values.size(); ++i) steepest = std::max(steepest, matrix(i, i));
+  if (steepest == 0) return values;
+  for (std::size_t i = 0; i < values.size(); ++i) matrix(i, i) += damping * std::max(matrix(i, i), 1e-6 * steepest);
+  lu_factorize(matrix);
+  lu_substitute<Matrix, Column>(matrix, step);
   for (std::size_t i = 0; i < values.size(); ++i) {
     values[i] = std::clamp(values[i] + step[i] * scale_of(unknowns[i]), unknowns[i].lower, unknowns[i].upper);
   }
@@ -129,7 +111,7 @@ FitResult least_squares(std::span<const Unknown> unknowns, const Residuals& resi
     const NormalEquations system = linearise(unknowns, best, residuals, options);
     const double loss_before = loss;
     while (damping < most_damping) {
-      Vector values = moved_within_bounds(unknowns, best.values, damped_step(system, damping));
+      Vector values = after_step(unknowns, best.values, system, damping);
       Vector there = residuals(values);
       if (const double loss_there = loss_of(there, options.outlier_threshold); loss_there < loss) {
         best.values = std::move(values);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 #include <span>
 
 #include "sim/base/text.hpp"
@@ -140,6 +141,11 @@ void LogReader::add_row(Words words, int number) {
   if (!row) {
     if (broken_rows_++ == 0) first_broken_line_ = number;
     return;
+  }
+  if (table_.rows.empty()) {
+    std::set<std::string_view> names;
+    for (const auto& [rank, host] : table_.hosts) names.insert(host);
+    table_.nodes = static_cast<int>(names.size());
   }
   // The sizes start again for each type and operator that the test was given.
   if (!table_.rows.empty() && row->bytes < table_.rows.back().bytes) {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "sim/job/job.hpp"
 
@@ -69,9 +68,7 @@ MeasuredSweep sweep_of(const NcclTestsTable& table, Notes& notes) {
     notes.warnings.push_back(fmt::format("{} lists {} ranks, but its columns are those of {}, which is what counts",
                                          to_string(table.origin), listed, computed));
   } else if (std::ssize(table.hosts) == listed) {
-    std::set<std::string> names;
-    for (const auto& [rank, host] : table.hosts) names.insert(host);
-    sweep.nodes = static_cast<int>(names.size());
+    sweep.nodes = table.nodes;
   }
   for (const NcclTestsRow& row : table.rows) sweep.rows.push_back({row.bytes, row.time_us});
   return sweep;

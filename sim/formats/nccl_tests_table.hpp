@@ -27,6 +27,7 @@ struct NcclTestsTable {
   Origin origin;
   std::string program;                        ///< "all_reduce", from the name of the test.
   std::map<std::int64_t, std::string> hosts;  ///< By rank.
+  int nodes = 0;  ///< How many hosts differ. Counted once, since many sweeps can follow one list.
   std::string gpu;
   bool has_redop_column = true;
   std::vector<NcclTestsRow> rows;

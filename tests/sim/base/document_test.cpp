@@ -29,10 +29,10 @@ TEST_CASE("JSON and YAML give the same tree, with lines") {
   CHECK(yaml.at("b").line == 3);
 }
 
-TEST_CASE("trailing commas, Python's Infinity and tabs are forgiven") {
-  CHECK(parse_document(R"({"a": [1, -Infinity, NaN,], "b\",]": 2,
-                          })",
-                       "f") == parse_json(R"({"a": [1, "-Infinity", "NaN"], "b\",]": 2})", "f"));
+TEST_CASE("Python's Infinity and tabs are forgiven") {
+  CHECK(parse_document("{\"a\": [\n 1,\n -Infinity,\n Infinity\n],\n \"b\": NaN,\n \"c\": \"to Infinity, NaN\"\n}",
+                       "f") ==
+        parse_json(R"({"a": [1, "-Infinity", "Infinity"], "b": "NaN", "c": "to Infinity, NaN"})", "f"));
   CHECK(parse_document("a:\n\tb:\n\t\tc: 1\n\td: 2", "f").at("a.b.c") == Value(1));
 }
 
@@ -45,6 +45,9 @@ TEST_CASE("YAML anchors and merge keys are followed") {
 TEST_CASE("a broken document names its line and the fix") {
   check_mentions(error_in("{\n\"model\": {\"layers\": 2"), {"f:2", "truncated"});
   check_mentions(error_in("{\"a\": 1,\n\"a\": 2}"), {"f:2", "twice"});
+  check_mentions(error_in("{\"a\": 1,\n}"), {"f:2", "a comma stands before"});
+  check_mentions(error_in("[1, /* two */ ]"), {"f:1", "a comma stands before"});
+  for (const char* text : {"[NaN]", "[Infinity]", "[-Infinity]"}) check_mentions(error_in(text), {"quotation marks"});
   check_mentions(error_in("a: [1\nb: 2"), {"f:", "not valid YAML"});
   check_mentions(error_in("a: 1\n---\nb: 2"), {"f:3", "second"});
   check_mentions(error_in(" \n"), {"empty"});
@@ -75,11 +78,12 @@ TEST_CASE("a file reads the same however it was saved") {
                                    "a\ré\r"s,
                                    "\xff\xfe"
                                    "a\0\r\0\n\0\xe9\0\n\0"s,
-                                   "\0a\0\n\0\xe9\0\n"s}) {
+                                   "\xfe\xff\0a\0\n\0\xe9\0\n"s}) {
     CHECK(read_text_file(folder.write("é f.txt", bytes)) == "a\né\n");
   }
   check_mentions(input_error_of([&] { read_text_file(folder.path()); }), {"folder"});
   check_mentions(input_error_of([&] { read_text_file(folder.write("b", "ab\0c"s)); }), {"binary"});
+  check_mentions(input_error_of([&] { read_text_file(folder.write("b", "a\0b\0"s)); }), {"without a byte-order mark"});
   check_mentions(input_error_of([] { read_text_file("/dev/zero"); }), {"limit of 32 MiB"});
 }
 

@@ -50,10 +50,11 @@ TEST_CASE("no kind of control character reaches the terminal") {
 TEST_CASE("text decodes the same wherever it is cut in two") {
   using namespace std::string_view_literals;
   for (const std::string_view bytes : {"ab\xc3\xa9\xf0\x9f\x98\x80\xff!"sv, "a\0b\0\xe9\0\x3d\xd8\0\xde\0\xdc!\0"sv}) {
+    const Encoding encoding = bytes[1] == 0 ? Encoding::utf16_little_endian : Encoding::utf8;
     for (std::size_t cut = 0; cut <= bytes.size(); ++cut) {
       std::string text;
-      const std::size_t used = append_decoded(bytes.substr(0, cut), encoding_of(bytes), text);
-      append_decoded(bytes.substr(used), encoding_of(bytes), text);
+      const std::size_t used = append_decoded(bytes.substr(0, cut), encoding, text);
+      append_decoded(bytes.substr(used), encoding, text);
       CHECK(text == "abé😀?!");
     }
   }

@@ -29,12 +29,12 @@ TEST_CASE("a job's file is refused where it passes a limit") {
   CHECK(parse_json("{" + repeated("\"k{0}\": 1,", 10'001) + "\"last\": 2}", "f").at("last") == Value(2));
 }
 
-TEST_CASE("JSON's values and levels are counted before it is parsed, and exactly") {
-  std::string commas = "[! ";
+TEST_CASE("JSON's values and levels are counted exactly") {
+  std::string commas = "[0";
   for (int value = 1; value < max_document_nodes; ++value) commas += ",0";
-  check_mentions(error_reading(commas), {"limit of 4000000 values"});
-  check_mentions(error_reading(commas.substr(0, commas.size() - 2)), {"not valid JSON"});
-  check_mentions(error_reading("[!,\n" + std::string(64, '[')), {"input:2", "limit of 64"});
+  check_mentions(error_reading(commas + "!"), {"limit of 4000000 values"});
+  check_mentions(error_reading(commas.substr(0, commas.size() - 2) + "!"), {"not valid JSON"});
+  check_mentions(error_reading("[0,\n" + std::string(64, '[')), {"input:2", "limit of 64"});
   const std::string brackets(100, '[');
   const std::string deepest = std::string(63, '[') + "[ /*" + brackets + "*/ ]" + std::string(63, ']');
   CHECK_NOTHROW(parse_json(deepest, "f"));
@@ -73,8 +73,9 @@ TEST_CASE("XML cannot hide its depth from the check") {
   for (const char* level : {"<a><![CDATA[></a>]]>", "<a><!--></a>-->", "<a><?x ></a>?>"}) {
     check_mentions(topology_error(repeated(level, 100'000)), {"t:1", "nested too deeply"});
   }
-  check_mentions(topology_error("<a\">" + repeated("<b>", 100'000) + "<a\"/>"), {"t:1", "not closed"});
-  check_mentions(topology_error(repeated("<a><!DOCTYPE [></a>]>", 100'000)), {"t:1", "not closed"});
+  check_mentions(topology_error("<a\">" + repeated("<b>", 100'000) + "<a\"/>"), {"t:1", "not valid XML"});
+  check_mentions(topology_error(repeated("<a><!DOCTYPE [></a>]>", 100'000)), {"t:1", "not valid XML"});
+  check_mentions(topology_error("<!DOCTYPE a [<!ENTITY b 'c'>]><a>&b;</a>"), {"t:1", "DOCTYPE"});
   check_mentions(topology_error("<system>" + std::string(4 << 20, ' ') + "</system>"), {"limit of 4 MiB"});
 }
 

@@ -28,6 +28,9 @@ TEST_CASE("a topology may stand between the command that printed it and the next
   const std::string above = "Our cluster\n$ cat topology\n";
   CHECK(read_topology_file(above + seed("nccl_xml/dump.xml") + "<me@host>$ ", "t")->node->gpus == 2);
   CHECK(read_topology_file("\x1b[0m" + seed("nccl_xml/dump.xml"), "t")->node->gpus == 2);
+  const std::string declared = "\n<?xml version='1.0' encoding='UTF-16'?>\n<!-- caf\xe9 -->\n";
+  CHECK(read_topology_file(declared + seed("nccl_xml/dump.xml"), "t")->node->gpus == 2);
+  check_mentions(input_error_of([&] { read_topology_file(declared + "<system><cpu>", "t"); }), {"t:4", "inside <cpu>"});
   CHECK(read_topology_file(above + seed("slurm/tree.conf"), "t")->switches->nodes == 8);
   CHECK(read_topology_file(above + seed("smi_matrix/mesh.txt"), "t")->node->gpus == 3);
   check_mentions(input_error_of([&] { read_topology_file(above + "<system>\n</cpu>", "t"); }), {"t:4"});
