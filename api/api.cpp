@@ -6,9 +6,9 @@
 #include <stepcast/api.hpp>
 #include <thread>
 
-#include "cli/commands.hpp"
 #include "cli/common/parse.hpp"
 #include "cli/common/print.hpp"
+#include "cli/stepcast_program.hpp"
 #include "sim/base/document.hpp"
 #include "sim/base/text.hpp"
 

@@ -1,11 +1,10 @@
 #pragma once
 
 #include "cli/command.hpp"
-#include "cli/common/program.hpp"
 
 namespace stepcast::cli {
 
-// Each is defined in the file of its name, and listed in commands.cpp.
+// Each is defined in the file of its name, and listed in stepcast_program.cpp.
 
 Command explain_command();
 Command collective_command();
@@ -17,8 +16,5 @@ Command schema_command();
 Command simulate_command();
 Command sweep_command();
 Command tune_command();
-
-/// The commands of `stepcast`, and those that it hands to other programs.
-Program stepcast_program();
 
 }  // namespace stepcast::cli

@@ -10,7 +10,7 @@
 #include <bit>
 
 #include "executor/cpu/cpu_device.hpp"
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 #include "executor/library/own_state.hpp"
 #include "executor/library/trainer.hpp"
 #include "executor/network/launcher.hpp"

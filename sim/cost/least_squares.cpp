@@ -84,7 +84,8 @@ Vector after_step(std::span<const Unknown> unknowns, Vector values, NormalEquati
   if (steepest == 0) return values;
   for (std::size_t i = 0; i < values.size(); ++i) matrix(i, i) += damping * std::max(matrix(i, i), 1e-6 * steepest);
   lu_factorize(matrix);
-  lu_substitute<Matrix, Column>(matrix, step);
+  inplace_solve(matrix, step, ublas::unit_lower_tag());
+  inplace_solve(matrix, step, ublas::upper_tag());
   for (std::size_t i = 0; i < values.size(); ++i) {
     values[i] = std::clamp(values[i] + step[i] * scale_of(unknowns[i]), unknowns[i].lower, unknowns[i].upper);
   }

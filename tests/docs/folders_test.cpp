@@ -90,7 +90,8 @@ TEST_CASE("every include follows the table of folders, which has no cycle") {
   }
   REQUIRE(tops.contains("sim"));
   for (const std::string& top : tops) {
-    for (const fs::path path : fs::recursive_directory_iterator(source_folder() / top)) {
+    for (const auto& entry : fs::recursive_directory_iterator(source_folder() / top)) {
+      const fs::path& path = entry.path();
       if (!std::set<fs::path>{".cpp", ".hpp", ".cu"}.contains(path.extension())) continue;
       const std::string file = path.lexically_relative(source_folder());
       REQUIRE_MESSAGE(!folder_of(file, arrows).empty(), "the table lacks the folder of ", file);

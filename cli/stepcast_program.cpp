@@ -1,3 +1,5 @@
+#include "cli/stepcast_program.hpp"
+
 #include "cli/commands.hpp"
 
 namespace stepcast::cli {
