@@ -25,7 +25,8 @@ Device::Device(World& world, Network& network, int rank_class)
       streams_(world.script.stream_count),
       events_(world.script.event_count),
       queues_(world.script.stream_count),
-      communicators_(world.script.communicator_count) {
+      communicators_(world.script.communicator_count),
+      finished_(world.script.stream_count) {
   for (StreamId id = 0; id < std::ssize(streams_); ++id)
     streams_[id].queue = queue_of(id, world.conditions.queue_count);
 }
@@ -44,21 +45,21 @@ void Device::wait(StreamId stream, EventId event) {
 
 void Device::enter(StreamId id, const Entry& entry) {
   Stream& stream = streams_[id];
-  if (stream.entries.empty()) pending_.push_back(id);
+  if (stream.entries.empty()) pending_.push_back({id});
   stream.entries.push(entry);
   ++stream.entered;
   ++outstanding_;
 }
 
-void Device::retire(Stream& stream) {
-  stream.entries.pop();
-  ++stream.finished;
+void Device::retire(StreamId id) {
+  streams_[id].entries.pop();
+  ++finished_[id];
   --outstanding_;
 }
 
 Backlog Device::backlog() const {
   Backlog backlog{outstanding_};
-  for (const Stream& stream : streams_) backlog.age += stream.running ? world_.now - stream.started : 0;
+  for (const Stream& stream : streams_) backlog.age += stream.running != nullptr ? world_.now - stream.started : 0;
   return backlog;
 }
 
@@ -71,27 +72,32 @@ void Device::touch() {
 
 void Device::on_timer(StreamId id) {
   touch();
-  if (!streams_[id].running) return;  // The host has issued its next launch by now.
+  if (streams_[id].running == nullptr) return;  // The host has issued its next launch by now.
   erase_one(kernels_, id);
-  ledger_.leave(streams_[id].entries.front().launch.instruction->activity);
+  ledger_.leave(streams_[id].running->activity);
   finish(id);
 }
 
 void Device::finish(StreamId id) {
   Stream& stream = streams_[id];
   if (world_.recorder != nullptr) world_.recorder->finished(rank_class_, id, world_.now);
-  stream.running = false;
-  retire(stream);
-  if (!stream.entries.empty()) pending_.push_back(id);
+  stream.running = nullptr;
+  retire(id);
+  if (!stream.entries.empty()) pending_.push_back({id});
 }
 
 void Device::start_ready_work() {
   for (bool moved = true; moved && !pending_.empty();) {
     moved = false;
     std::size_t kept = 0;
-    for (const StreamId id : pending_) {
-      moved |= advance(id);
-      if (!streams_[id].running && !streams_[id].entries.empty()) pending_[kept++] = id;
+    for (Pending pending : pending_) {
+      if (reached(pending.awaited)) {
+        moved |= advance(pending.stream);
+        const Stream& stream = streams_[pending.stream];
+        if (stream.running != nullptr || stream.entries.empty()) continue;
+        pending.awaited = stream.entries.front().awaited;
+      }
+      pending_[kept++] = pending;
     }
     pending_.resize(kept);
   }
@@ -116,7 +122,7 @@ bool Device::advance(StreamId id) {
     } else if (world_.recorder != nullptr && stream.held_by == Cause::event) {
       world_.recorder->joined(rank_class_, id, entry.awaited.stream);
     }
-    retire(stream);
+    retire(id);
   }
 }
 
@@ -161,7 +167,7 @@ void Device::start(StreamId id, const Entry& entry) {
   }
   ++queue.served;
   queue.latest = &instruction;
-  stream.running = true;
+  stream.running = &instruction;
   stream.held_by = Cause::stream;
   stream.started = world_.now;
   stream.delayed_until = 0;
@@ -187,13 +193,13 @@ void Device::start(StreamId id, const Entry& entry) {
 void Device::leg_matched(StreamId id, bool joins_stages) {
   touch();
   ledger_.leave(waiting_activity(joins_stages));
-  ledger_.enter(streams_[id].entries.front().launch.instruction->activity);
+  ledger_.enter(streams_[id].running->activity);
 }
 
 void Device::leg_finished(StreamId id, int flow) {
   touch();
   Stream& stream = streams_[id];
-  const Instruction& instruction = *stream.entries.front().launch.instruction;
+  const Instruction& instruction = *stream.running;
   ledger_.leave(instruction.activity);
   erase_one(flows_, flow);
   if (--stream.open_legs > 0) return;
@@ -204,7 +210,7 @@ void Device::leg_finished(StreamId id, int flow) {
 
 void Device::share_memory() {
   double share = 0;
-  for (const StreamId id : kernels_) share += streams_[id].entries.front().launch.instruction->price.memory_share;
+  for (const StreamId id : kernels_) share += streams_[id].running->price.memory_share;
   if (kernels_.size() > 1) share /= static_cast<double>(kernels_.size());
   if (share == memory_share_) return;
   memory_share_ = share;
@@ -224,7 +230,7 @@ void Device::set_kernel_speeds() {
   double slowed_share = 0;
   for (const StreamId id : kernels_) {
     Stream& stream = streams_[id];
-    const double slowdown = slowdown_of(stream.entries.front().launch.instruction->price, load);
+    const double slowdown = slowdown_of(stream.running->price, load);
     // Each kernel can fill the GPU, so those that run together take turns.
     const double stretch = slowdown * static_cast<double>(kernels_.size());
     const double speed = 1 / stretch;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -26,6 +28,14 @@ struct Backlog {
   std::int64_t entries = 0;
   Picoseconds age = 0;  ///< Summed over what is running.
 };
+
+template <class T>
+[[gnu::always_inline]] inline void prefetch(const T* items, std::size_t count = 1) {
+  constexpr std::size_t cache_line_bytes = 64;
+  const auto* end = reinterpret_cast<const char*>(items + count);
+  for (const auto* at = reinterpret_cast<const char*>(items); at < end; at += cache_line_bytes) __builtin_prefetch(at);
+  if (count > 0) __builtin_prefetch(end - 1);
+}
 
 /// The GPU of one class of ranks: its streams, hardware queues and running kernels.
 class Device {
@@ -64,6 +74,20 @@ class Device {
   void share_memory();
   void set_kernel_speeds();
 
+  // These only ask the processor for the memory that the next event will most likely read; the second needs the
+  // first's.
+  [[gnu::always_inline]] void prefetch_main_stream() const {
+    prefetch(&streams_[main_stream]);
+    prefetch(queues_.data());
+    prefetch(finished_.data(), finished_.size());
+    prefetch(pending_.data(), std::min(pending_.size() + 1, pending_.capacity()));
+    prefetch(kernels_.data(), kernels_.size());
+  }
+  [[gnu::always_inline]] void prefetch_next_launch() const {
+    const Fifo<Entry>& entries = streams_[main_stream].entries;
+    if (entries.size() > 1) prefetch(&entries.front(), 2);
+  }
+
  private:
   /// That a stream has finished so many entries.
   struct Progress {
@@ -80,10 +104,9 @@ class Device {
   struct Stream {
     Fifo<Entry> entries;
     std::int64_t entered = 0;
-    std::int64_t finished = 0;
     int queue = 0;
-    bool running = false;
     Cause held_by = Cause::stream;
+    const Instruction* running = nullptr;
     Picoseconds held_since = 0;
     Picoseconds started = 0;
     Picoseconds delayed_until = 0;  ///< Of its next launch, once the delay has begun.
@@ -95,6 +118,11 @@ class Device {
     double speed = 0;
     Picoseconds updated = 0;
   };
+  /// A stream with work, none of it running. It is not looked at before `awaited` is reached.
+  struct Pending {
+    StreamId stream = main_stream;
+    Progress awaited;
+  };
   struct Counter {
     int issued = 0;
     int served = 0;
@@ -102,9 +130,9 @@ class Device {
   };
 
   void enter(StreamId stream, const Entry& entry);
-  void retire(Stream& stream);
+  void retire(StreamId stream);
   void finish(StreamId stream);
-  bool reached(const Progress& progress) const { return streams_[progress.stream].finished >= progress.entries; }
+  bool reached(const Progress& progress) const { return finished_[progress.stream] >= progress.entries; }
   /// Returns whether anything moved.
   bool advance(StreamId stream);
   Cause obstacle(StreamId stream, const Entry& entry);
@@ -123,7 +151,8 @@ class Device {
   std::vector<Progress> events_;
   std::vector<Counter> queues_;
   std::vector<Counter> communicators_;
-  std::vector<StreamId> pending_;  ///< Those with work, none of it running.
+  std::vector<std::int64_t> finished_;  ///< How many entries, by stream.
+  std::vector<Pending> pending_;
   Fifo<Picoseconds> fence_times_;
   std::int64_t outstanding_ = 0;
   std::int64_t starvations_ = 0;

@@ -8,6 +8,9 @@
 namespace stepcast::engine {
 namespace {
 
+/// How many classes ahead each stage of prefetching runs.
+constexpr std::size_t stage = 6;
+
 class EventLoop {
  public:
   EventLoop(World& world, SteadyState& steady_state)
@@ -33,22 +36,35 @@ class EventLoop {
   }
 
  private:
+  /// Thousands of classes outgrow the caches, and each pass would wait for memory at each of them.
+  [[gnu::always_inline]] void look_ahead(const std::vector<int>& classes, std::size_t place) const {
+    if (place + 3 * stage >= classes.size()) return;
+    prefetch(&devices_[classes[place + 3 * stage]]);
+    devices_[classes[place + 2 * stage]].prefetch_main_stream();
+    devices_[classes[place + stage]].prefetch_next_launch();
+  }
+
   void start_work() {
     // A class that starts a transfer touches its peers, so the list grows.
-    std::size_t next = 0;
-    while (next < world_.touched.size()) {
-      const int index = world_.touched[next++];
+    for (std::size_t next = 0; next < world_.touched.size(); ++next) {
+      look_ahead(world_.touched, next);
+      if (next + stage < world_.touched.size()) prefetch(&hosts_[world_.touched[next + stage]]);
+      const int index = world_.touched[next];
+      Device& device = devices_[index];
       do {
-        devices_[index].start_ready_work();
+        device.start_ready_work();
       } while (hosts_[index].run());
+      device.share_memory();
     }
   }
 
   /// Kernels slow the transfers beside them, and these in turn the kernels.
   void set_rates() {
-    for (const int index : world_.touched) devices_[index].share_memory();
     network_.share_links();
-    for (const int index : world_.touched) devices_[index].set_kernel_speeds();
+    for (std::size_t next = 0; next < world_.touched.size(); ++next) {
+      look_ahead(world_.touched, next);
+      devices_[world_.touched[next]].set_kernel_speeds();
+    }
     world_.touched.clear();
   }
 
@@ -57,20 +73,23 @@ class EventLoop {
     world_.now = timers.earliest();
     require_countable(world_.now);
     const int first_flow = world_.flow_timer(0);
+    due_.clear();
+    due_classes_.clear();
     do {
-      const int timer = timers.pop();
-      if (timer >= first_flow) {
-        network_.on_timer(timer - first_flow);
-        continue;
-      }
-      Device& device = devices_[timer / world_.timers_per_class()];
-      const StreamId stream = timer % world_.timers_per_class();
-      if (stream < world_.script.stream_count) {
-        device.on_timer(stream);
-      } else {
-        device.touch();
-      }
+      due_.push_back(timers.pop());
+      due_classes_.push_back(due_.back() < first_flow ? due_.back() / world_.timers_per_class() : 0);
     } while (!timers.empty() && timers.earliest() == world_.now);
+    for (std::size_t next = 0; next < due_.size(); ++next) {
+      look_ahead(due_classes_, next);
+      const StreamId stream = due_[next] - world_.stream_timer(due_classes_[next], 0);
+      if (due_[next] >= first_flow) {
+        network_.on_timer(due_[next] - first_flow);
+      } else if (stream < world_.script.stream_count) {
+        devices_[due_classes_[next]].on_timer(stream);
+      } else {
+        devices_[due_classes_[next]].touch();
+      }
+    }
   }
 
   World& world_;
@@ -78,6 +97,8 @@ class EventLoop {
   std::vector<Device> devices_;
   std::vector<Host> hosts_;
   Network network_;
+  std::vector<int> due_;  ///< The timers that fire now.
+  std::vector<int> due_classes_;
 };
 
 }  // namespace
