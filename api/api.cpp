@@ -6,11 +6,11 @@
 #include <stepcast/api.hpp>
 #include <thread>
 
-#include "cli/common/listener.hpp"
 #include "cli/common/parse.hpp"
+#include "cli/common/print.hpp"
 #include "cli/stepcast_program.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 inline namespace api {

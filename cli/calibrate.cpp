@@ -5,13 +5,13 @@
 #include "cli/commands.hpp"
 #include "cli/common/calibration_report.hpp"
 #include "cli/common/cluster_input.hpp"
+#include "cli/common/flags.hpp"
 #include "cli/common/load.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/formats/nccl_tests.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast::cli {
 namespace {

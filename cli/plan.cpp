@@ -7,13 +7,12 @@
 #include <utility>
 
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
 #include "cli/common/load.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/units.hpp"
 #include "sim/cluster/cluster.hpp"
 #include "sim/cluster/measured_sweep.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/plan/calls.hpp"
 #include "sim/plan/check.hpp"
@@ -232,7 +231,7 @@ void show_plan(const Arguments& arguments) {
                                        {"sent_bytes", sent_json(plan)},
                                        {"warnings", notes.warnings}});
   } else {
-    print_line(fmt::format("{} on {} GPUs of {}: the plan has no race and no deadlock.", name_of(job.optimizer.kind),
+    print_line(fmt::format("{} on {} GPUs of {}: the plan has no race and no deadlock.", job.optimizer.name(),
                            job.cluster.gpus, cluster.name()));
     for (const Partition& partition : plan.programs.front().partitions)
       print_layout(plan, partition, job, arguments.has("--full"));

@@ -1,10 +1,9 @@
 #include "sim/job/schema.hpp"
 
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
 #include "cli/common/print.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/cluster/cluster_file.hpp"
-#include "sim/job/errors.hpp"
 #include "sim/job/keys.hpp"
 
 namespace stepcast::cli {

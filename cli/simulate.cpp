@@ -7,19 +7,18 @@
 #include <optional>
 
 #include "cli/commands.hpp"
-#include "cli/common/listener.hpp"
+#include "cli/common/flags.hpp"
 #include "cli/common/load.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/common/sparse_report.hpp"
 #include "cli/common/step_report.hpp"
+#include "sim/analysis/throughput.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/units.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/engine/throughput.hpp"
-#include "sim/job/document.hpp"
-#include "sim/job/files.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/units.hpp"
 #include "sim/job/validity.hpp"
 #include "sim/plan/planner.hpp"
 #include "sim/timeline/chrome_trace.hpp"
@@ -101,9 +100,8 @@ std::string whole(double number) {
 }
 
 std::string headline(const Report& report, const Job& job, const Cluster& cluster) {
-  return fmt::format("{} on {} GPU{} of {}: a step takes {}", name_of(job.optimizer.kind),
-                     format_count(job.cluster.gpus), job.cluster.gpus == 1 ? "" : "s", cluster.name(),
-                     format_seconds(report.step.seconds));
+  return fmt::format("{} on {} GPU{} of {}: a step takes {}", job.optimizer.name(), format_count(job.cluster.gpus),
+                     job.cluster.gpus == 1 ? "" : "s", cluster.name(), format_seconds(report.step.seconds));
 }
 
 HtmlReport html_report(const Report& report, const Job& job, const Cluster& cluster, const Notes& notes) {

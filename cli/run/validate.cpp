@@ -4,8 +4,6 @@
 #include <filesystem>
 
 #include "cli/common/flags.hpp"
-#include "cli/common/launch_flags.hpp"
-#include "cli/common/output_file.hpp"
 #include "cli/common/print.hpp"
 #include "cli/common/progress.hpp"
 #include "cli/run/commands.hpp"
@@ -14,9 +12,9 @@
 #include "cli/run/rank_process.hpp"
 #include "executor/run/local_job.hpp"
 #include "executor/run/placement.hpp"
+#include "sim/base/text.hpp"
 #include "sim/formats/trace_events.hpp"
 #include "sim/job/resolve.hpp"
-#include "sim/job/text.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
 namespace stepcast::cli {

@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "executor/measure/probes.hpp"
-#include "executor/measure/statistics.hpp"
-#include "sim/job/units.hpp"
+#include "executor/run/statistics.hpp"
+#include "sim/base/units.hpp"
 
 namespace stepcast::executor {
 namespace {

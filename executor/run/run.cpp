@@ -6,14 +6,14 @@
 #include <chrono>
 #include <cmath>
 
-#include "executor/measure/statistics.hpp"
 #include "executor/run/gradients.hpp"
 #include "executor/run/measured_timeline.hpp"
+#include "executor/run/statistics.hpp"
 #include "executor/state/checkpoint.hpp"
 #include "executor/state/checkpoint_format.hpp"
 #include "executor/state/load.hpp"
-#include "sim/job/files.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/files.hpp"
+#include "sim/base/text.hpp"
 #include "sim/timeline/chrome_trace.hpp"
 
 namespace stepcast::executor {

@@ -10,13 +10,14 @@
 #include <bit>
 
 #include "executor/cpu/cpu_device.hpp"
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 #include "executor/library/own_state.hpp"
 #include "executor/library/trainer.hpp"
 #include "executor/network/launcher.hpp"
 #include "executor/network/relay_network.hpp"
 #include "open_gpu.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/units.hpp"
 #include "sim/job/options.hpp"
 
 namespace nb = nanobind;

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "sim/base/rank_group.hpp"
 #include "sim/cluster/gpu.hpp"
-#include "sim/job/rank_group.hpp"
 
 namespace stepcast {
 
@@ -71,5 +71,13 @@ class Cluster {
 
 /// The built-in clusters, in alphabetical order.
 std::vector<std::string> preset_names();
+
+/// The part of a transfer that crosses one link, whatever its size: the link carries `local` times the transfer's
+/// local bytes plus `network` times its network bytes.
+struct LinkShare {
+  LinkId link = 0;
+  double local = 0;
+  double network = 0;
+};
 
 }  // namespace stepcast

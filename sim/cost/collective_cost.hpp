@@ -5,11 +5,10 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/base/collective_op.hpp"
+#include "sim/base/dtype.hpp"
+#include "sim/base/rank_group.hpp"
 #include "sim/cluster/cluster.hpp"
-#include "sim/cluster/link_share.hpp"
-#include "sim/job/collective_op.hpp"
-#include "sim/job/dtype.hpp"
-#include "sim/job/rank_group.hpp"
 
 namespace stepcast {
 
@@ -97,5 +96,8 @@ class SendCost {
 
 /// "node 0 nic0 out", or what else limits the transfer, such as "4 channels".
 std::string describe_limit(const Cluster& cluster, const CollectivePrice& price);
+
+/// The price of a collective with nothing else running, on the links as they are: slow ones included.
+CollectivePrice price_alone(const Cluster& cluster, const CommunicatorCost& cost, const CollectiveCall& call);
 
 }  // namespace stepcast

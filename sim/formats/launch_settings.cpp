@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "sim/job/text.hpp"
+#include "sim/base/text.hpp"
 
 namespace stepcast {
 
@@ -60,6 +60,12 @@ bool LaunchSettings::copy(std::string_view name, const std::string& key) {
   return setting != nullptr;
 }
 
+bool LaunchSettings::when(std::string_view name, const std::string& key, Value value) {
+  const bool given = has(name, key);
+  if (given) derive(key, std::move(value), name);
+  return given;
+}
+
 void LaunchSettings::copy_if_known(std::string_view name, const std::string& key) {
   if (const Setting* setting = find(name, "")) derive(key, setting->value, name);
 }
@@ -98,8 +104,8 @@ void LaunchSettings::warn_of_unread(const std::function<bool(const Entry&)>& mat
   if (!names.empty()) warn("", "these settings are not modelled, and may change time or memory: " + join(names, ", "));
 }
 
-JobDraft LaunchSettings::finish(Framework framework, std::string_view kept) && {
-  draft_.framework = framework;
+JobDraft LaunchSettings::finish(std::string framework, std::string_view kept) && {
+  draft_.framework = std::move(framework);
   for (const auto& [name, entry] : entries_) {
     if (!is_listed(name, kept) || name.starts_with("model.data.")) continue;
     const bool known = entry.why_unknown.empty() && entry.why_doubtful.empty();
@@ -141,15 +147,6 @@ void derive_vocabulary(LaunchSettings& settings, std::string_view type, std::str
 
 void derive_dropout(LaunchSettings& settings, std::string_view name) {
   if (const Setting* rate = settings.find(name, "")) settings.derive("training.dropout", rate->number(0, 1) > 0, name);
-}
-
-void warn_of_dropout(LaunchSettings& settings, std::string_view name) {
-  const Setting* rate = settings.find(name, "");
-  const Setting* positions = settings.draft().find("model.positions");
-  const bool modelled = !positions || positions->value == Value("learned");
-  if (!rate || (rate->number(0, 1) > 0) == modelled) return;
-  settings.warn(name, fmt::format("{} is {}, but the step is modelled {} dropout, as is usual for such a model", name,
-                                  rate->text(), modelled ? "with" : "without"));
 }
 
 }  // namespace stepcast

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "sim/base/notes.hpp"
 #include "sim/cluster/cluster_spec.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 
@@ -59,5 +59,11 @@ inline constexpr std::string_view unknown_gpu_question =
 /// GPU. Notes what the files left to be assumed.
 std::optional<ClusterSpec> cluster_from_facts(const TopologyFacts& facts, std::optional<ClusterSpec> base,
                                               Notes& notes);
+
+// Each is empty where the text is in another format.
+
+std::optional<TopologyFacts> read_nccl_xml(std::string_view text, const std::string& source);
+std::optional<TopologyFacts> read_smi_matrix(std::string_view text, const std::string& source);
+std::optional<TopologyFacts> read_slurm_topology(std::string_view text, const std::string& source);
 
 }  // namespace stepcast

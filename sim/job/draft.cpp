@@ -4,20 +4,20 @@
 
 #include <algorithm>
 
-#include "sim/job/document.hpp"
-#include "sim/job/keys.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
+#include "sim/job/descriptor.hpp"
 
 namespace stepcast {
 namespace {
 
 void add_to(JobDraft& draft, Setting setting) {
-  if (is_job_section(setting.key)) {
+  if (draft.keys->is_section(setting.key)) {
     if (setting.value.is_null()) return;
     for (Setting& member : setting.members()) add_to(draft, std::move(member));
     return;
   }
-  const std::string& key = job_key_of(setting).name;
+  const std::string& key = draft.keys->key_of(setting).name;
   if (draft.entries.contains(key)) throw InputError(setting.origin, key + " is given twice; remove one");
   draft.set(key, std::move(setting.value), std::move(setting.origin));
 }
@@ -29,8 +29,11 @@ void append(std::vector<std::string>& notes, const std::vector<std::string>& mor
 /// Files that 0.1.0 saved name no release. Their default bucket, the library's, differs under context parallelism.
 void keep_meaning_of_saved_file(JobDraft& draft, const std::string& source) {
   const Setting* kind = draft.find("optimizer.kind");
+  const auto is_megatrons = [&](const OptimizerDescriptor* known) {
+    return known->framework == "megatron" && kind->value == Value(known->name);
+  };
   const Setting* context = draft.find("parallel.cp");
-  if (draft.find("training.release") || !kind || kind->value != Value("megatron")) return;
+  if (draft.find("training.release") || !kind || std::ranges::none_of(draft.keys->kinds(), is_megatrons)) return;
   if (!context || context->value == Value(1)) return;
   draft.assume("training.release", "megatron-core-0.13", {source}, "the file has a version, and names no release");
 }
@@ -51,11 +54,13 @@ void JobDraft::ask_for(const std::string& key, Origin origin, std::string reason
 
 const Setting* JobDraft::find(std::string_view key) const {
   const auto found = entries.find(key);
-  return found == entries.end() || found->second.setting.value.is_null() ? nullptr : &found->second.setting;
+  if (found == entries.end()) return beneath ? beneath->find(key) : nullptr;
+  return found->second.setting.value.is_null() ? nullptr : &found->second.setting;
 }
 
 void JobDraft::merge(JobDraft later) {
-  if (later.find("model.tensors")) {
+  const bool replaces_model = later.find("model.tensors") != nullptr;
+  if (replaces_model) {
     std::erase_if(entries, [](const auto& entry) { return entry.first.starts_with("model."); });
   } else if (later.find("model.layers")) {
     for (const char* key : {"model.tensors", "model.activation_bytes", "model.workspace_bytes", "model.recorded_micro",
@@ -71,9 +76,10 @@ void JobDraft::merge(JobDraft later) {
     const bool stated_here = find(key) && entries.at(key).assumption.empty();
     if (stated_later || !stated_here) entries[key] = std::move(entry);
   }
+  if (!later.runs.empty() || replaces_model) runs = std::move(later.runs);
   append(notes.assumptions, later.notes.assumptions);
   append(notes.warnings, later.notes.warnings);
-  if (later.framework == Framework::none) return;
+  if (later.framework.empty()) return;
   framework = later.framework;
   launch = std::move(later.launch);
 }

@@ -3,16 +3,16 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
-#include "sim/job/notes.hpp"
-#include "sim/job/setting.hpp"
+#include "sim/base/notes.hpp"
+#include "sim/base/setting.hpp"
+#include "sim/job/job.hpp"
 
 namespace stepcast {
 
 inline constexpr int job_format_version = 1;
-
-/// Whose launch file a job was read from. A job file or a Hugging Face model names none.
-enum class Framework { none, nemo, megatron_lm };
 
 /// A launch file in its framework's own terms. Advice edits these, and must not contradict those that it leaves.
 struct LaunchFile {
@@ -34,9 +34,12 @@ struct JobDraft {
   };
 
   std::map<std::string, Entry, std::less<>> entries;  ///< By dotted key: "optimizer.bucket_cap_mb".
+  std::vector<LayerRun> runs;                         ///< Layers that no key describes.
   Notes notes;
-  Framework framework = Framework::none;
+  std::string framework;  ///< The format of its launch file. A job file or a Hugging Face model names none.
   LaunchFile launch;
+  const KeyTable* keys = &built_in_keys();  ///< With the kinds that `optimizer.kind` may name.
+  const JobDraft* beneath = nullptr;        ///< Where `find` looks for a key that has no entry here.
 
   void set(const std::string& key, Value value, Origin origin);
   void assume(const std::string& key, Value value, Origin origin, std::string reason);
@@ -47,6 +50,9 @@ struct JobDraft {
   /// transformer's shape replace each other.
   void merge(JobDraft later);
 };
+
+/// Dotted keys and their new values, where null asks for the default. The later of two edits of a key wins.
+using Edits = std::vector<std::pair<std::string_view, Value>>;
 
 /// Reads a parsed job file. A relative path to a cluster file counts from the folder of `source`, if it is there.
 JobDraft draft_of_job_file(const Value& document, const std::string& source);

@@ -4,8 +4,9 @@
 
 #include <numeric>
 
+#include "sim/base/units.hpp"
+#include "sim/cluster/cluster_file.hpp"
 #include "sim/job/listed_model.hpp"
-#include "sim/job/units.hpp"
 
 namespace stepcast {
 namespace {
@@ -77,9 +78,21 @@ void fill_segment(Job& job, const Hardware& hardware, const JobDraft& draft, Not
 
 }  // namespace
 
-void fill_hardware_defaults(Job& job, const JobDraft& draft, Notes& notes) {
+std::optional<Hardware> hardware_of(const ClusterChoice& choice) {
+  if (choice.topology.empty()) return std::nullopt;
+  try {
+    const ClusterSpec spec = load_cluster_spec(choice.topology);
+    return Hardware{.before_ampere = spec.gpu.generation < GpuGeneration::ampere,
+                    .gpus_per_node = choice.gpus_per_node > 0 ? choice.gpus_per_node : spec.node.gpus,
+                    .domain_nodes = spec.nvlink.domain_nodes,
+                    .nodes = spec.network.nodes};
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+void fill_hardware_defaults(Job& job, const Hardware& hardware, const JobDraft& draft, Notes& notes) {
   if (job.model.empty()) return;
-  const Hardware hardware = hardware_of(job.cluster).value_or(Hardware{});
   fill_segment(job, hardware, draft, notes);
   if (!job.model.is_transformer() && !lists_kernels(job.model)) return;
   if (job.model.is_transformer()) {

@@ -2,9 +2,9 @@
 
 #include <optional>
 
+#include "sim/base/notes.hpp"
 #include "sim/job/draft.hpp"
 #include "sim/job/job.hpp"
-#include "sim/job/notes.hpp"
 
 namespace stepcast {
 
@@ -16,11 +16,11 @@ struct Hardware {
   int nodes = 0;         ///< In the cluster; 0 for any number.
 };
 
-/// Empty where the job names no cluster that can be read, which building the Cluster reports. sim/cluster defines it.
+/// Empty where the job names no cluster that can be read, which building the Cluster reports.
 std::optional<Hardware> hardware_of(const ClusterChoice& choice);
 
 /// Fills in what depends on the GPU: the precision, TF32, fused attention and the job's share of each rack.
-void fill_hardware_defaults(Job& job, const JobDraft& draft, Notes& notes);
+void fill_hardware_defaults(Job& job, const Hardware& hardware, const JobDraft& draft, Notes& notes);
 
 /// False where the job's framework has no fused attention for its GPU or its precision.
 bool can_fuse_attention(const Job& job);

@@ -2,16 +2,17 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "sim/job/dtype.hpp"
+#include "sim/base/dtype.hpp"
+#include "sim/cluster/choice.hpp"
 #include "sim/job/optimizer.hpp"
 
 namespace stepcast {
-
-inline constexpr int max_ranks = 1 << 20;
 
 enum class Precision { bf16, fp16, fp32, fp8 };
 
@@ -43,6 +44,17 @@ struct ListedTensor {
 enum class Norm { layernorm, rmsnorm };
 enum class Positions { learned, rope };
 
+class LayerPart;
+class TensorList;
+/// Makes one part of a layer for a job; see sim/model/part.hpp.
+using PartMaker = std::shared_ptr<const std::function<std::shared_ptr<const LayerPart>(TensorList&)>>;
+
+/// Consecutive layers that are alike.
+struct LayerRun {
+  int layers = 0;
+  std::vector<PartMaker> parts;  ///< In forward order.
+};
+
 /// A transformer by its shape, or any network by its `tensors`.
 struct Model {
   int layers = 0;
@@ -71,6 +83,7 @@ struct Model {
   double scored_fraction = 1;
   std::int64_t extra_layer_parameters = 0;  ///< Small vectors of each layer that no other key describes.
   std::int64_t extra_parameters = 0;        ///< The same, outside the layers.
+  std::vector<LayerRun> runs;               ///< Where not empty, they replace the layers that the keys describe.
   std::vector<ListedTensor> tensors;        ///< In gradient-ready order.
   // Of a `tensors` list, for one micro-batch.
   std::optional<std::int64_t> activation_bytes;  ///< Kept for the backward pass.
@@ -79,34 +92,11 @@ struct Model {
   std::optional<Precision> recorded_precision;
 
   bool is_transformer() const { return layers > 0; }
+  /// A BERT normalises after each sublayer, so its one norm outside the layers follows the embedding.
+  bool normalises_embedding() const { return token_types > 0; }
   /// Without them the memory is only a lower bound.
   bool has_known_activations() const { return is_transformer() || activation_bytes.has_value(); }
   bool empty() const { return !is_transformer() && tensors.empty(); }
-};
-
-struct Straggler {
-  int rank = 0;
-  double slowdown = 1;
-  double delay_ms = 0;  ///< In every step, it starts its last transfer so much later than it could.
-};
-
-/// A link that delivers 1/`slowdown` of its bandwidth, in both directions.
-struct SlowLink {
-  int node = 0;
-  std::string link;  ///< As `stepcast topology` names it.
-  double slowdown = 1;
-};
-
-/// The cluster as the job names it; sim/cluster builds the real thing. Zero leaves the preset's figure.
-struct ClusterChoice {
-  std::string topology;  ///< A preset's name or a file's path.
-  int gpus = 0;
-  int gpus_per_node = 0;
-  int nics_per_node = 0;
-  double nic_gbps = 0;
-  std::vector<Straggler> stragglers;
-  std::vector<SlowLink> slow_links;
-  int segment_nodes = 0;  ///< How many nodes the job takes of each NVLink domain.
 };
 
 enum class MoeDispatcher { alltoall, allgather };
@@ -190,6 +180,10 @@ struct Environment {
   std::optional<bool> nccl_collnet_enable;
 };
 
+class KeyTable;
+/// The keys of all kinds of optimizer that stepcast has. sim/optimizers defines it.
+const KeyTable& built_in_keys();
+
 /// Everything that the user asked for, with the defaults filled in. See docs/job-file.md.
 struct Job {
   Model model;
@@ -199,6 +193,7 @@ struct Job {
   Training training;
   Optimizer optimizer;
   Environment env;
+  const KeyTable* keys = &built_in_keys();
 
   int data_parallel_size() const { return cluster.gpus / (parallel.tp * parallel.cp * parallel.pp); }
   /// How many ranks hold the same weights, and so reduce their gradients together.

@@ -16,13 +16,13 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include "executor/device/backend.hpp"
 #include "executor/network/thread_network.hpp"
+#include "executor/run/backend.hpp"
 #include "executor/run/gradients.hpp"
 #include "executor/run/local_job.hpp"
 #include "executor/state/load.hpp"
 #include "kernels/cpu/run.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
 #include "sim/model/tensors.hpp"
 
 namespace stepcast::executor {

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "sim/job/document.hpp"
-#include "sim/job/text.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "tests/support/paths.hpp"
 #include "tests/support/process.hpp"
 #include "tests/support/random_jobs.hpp"
@@ -77,7 +77,7 @@ bool is_fast_enough() {
        gpt_job,
        {"simulate", "--gpus", "16384", "--set", "batch.global=49152"},
        500},
-      {"one LAMB candidate, planning included", lamb_job, {"tune", "--exhaustive", "--threads", "1"}, 0.8, true},
+      {"one LAMB candidate, resolving included", lamb_job, {"tune", "--exhaustive", "--threads", "1"}, 0.15, true},
       {"tune LAMB, 512 GPUs", lamb_job, {"tune"}, 2000},
       {"tune GPT-3 175B, 512 GPUs", gpt_job, {"tune"}, 10'000},
   };
@@ -100,7 +100,7 @@ bool is_close_enough(std::int64_t count) {
     const Tuning found = search.tune();
     const Tuning truth = Tuner(job, cluster, {.exhaustive = true}).tune();
     const double gap = found.best.step_seconds / truth.best.step_seconds - 1;
-    fmt::print("{:>4} {:<10} {:>6} of {:>6} simulations, {:.3f}% slower\n", ++done, name_of(job.optimizer.kind),
+    fmt::print("{:>4} {:<10} {:>6} of {:>6} simulations, {:.3f}% slower\n", ++done, job.optimizer.name(),
                found.simulated, truth.simulated, 100 * gap);
     if (!(gap <= worst)) worst = gap;
   }

@@ -6,13 +6,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "executor/device/backend.hpp"
 #include "executor/library/trainer.hpp"
+#include "executor/run/backend.hpp"
 #include "executor/run/gradients.hpp"
 #include "executor/state/load.hpp"
-#include "sim/job/document.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/text.hpp"
 #include "sim/job/options.hpp"
-#include "sim/job/text.hpp"
 #include "tests/executor/sparse/trial.hpp"
 #include "tests/executor/support/comparison.hpp"
 #include "tests/executor/support/ranks.hpp"

@@ -1,11 +1,13 @@
 #include <array>
 
-#include "sim/job/errors.hpp"
+#include "sim/base/errors.hpp"
+#include "sim/base/units.hpp"
+#include "sim/job/descriptor.hpp"
 #include "sim/job/job.hpp"
 #include "sim/job/listed_model.hpp"
-#include "sim/job/units.hpp"
 #include "sim/model/listed_work.hpp"
-#include "sim/plan/workload/stages.hpp"
+#include "sim/model/tensors.hpp"
+#include "sim/plan/workload.hpp"
 
 namespace stepcast {
 namespace {
@@ -24,7 +26,7 @@ Block listed_block(const Job& job, bool backward, bool first_micro_batch) {
   const Purpose purpose = backward ? Purpose::backward : Purpose::forward;
   const bool has_kernels = lists_kernels(job.model);
   // FSDP reduces each micro-batch's gradients, and adds up the shards.
-  const bool accumulates = has_kernels && !first_micro_batch && job.optimizer.kind != OptimizerKind::fsdp;
+  const bool accumulates = has_kernels && !first_micro_batch && !job.optimizer.kind->shards_weights;
   Block block;
   const auto add = [&](const Operation::Body& body, std::string_view name, int index = -1) {
     block.operations.push_back({.body = body, .name = name, .purpose = purpose, .index = index});
@@ -69,6 +71,7 @@ void schedule_listed_tensors(const Job& job, Workload& workload) {
   }
   workload.counts_activations = job.model.has_known_activations();
   Stage& stage = workload.stages.front();
+  stage.tensors = stage_tensors(job, 0);
   stage.activation_bytes = job.model.activation_bytes.value_or(0) + job.model.workspace_bytes;
   for (int micro_batch = 0; micro_batch < job.micro_batches(); ++micro_batch) {
     for (const bool backward : {false, true}) {

@@ -7,12 +7,12 @@
 #include <cmath>
 #include <set>
 
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 #include "executor/measure/probes.hpp"
+#include "sim/base/document.hpp"
 #include "sim/cluster/calibration.hpp"
 #include "sim/cluster/cluster_file.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "tests/executor/validate/machines.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/paths.hpp"

@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "executor/device/backend.hpp"
 #include "executor/library/trainer.hpp"
-#include "sim/job/text.hpp"
+#include "executor/run/backend.hpp"
+#include "sim/base/text.hpp"
 #include "tests/executor/fake_gpu/fake.hpp"
 #include "tests/executor/support/ranks.hpp"
 #include "tests/executor/support/trials.hpp"

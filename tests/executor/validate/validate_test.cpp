@@ -4,14 +4,14 @@
 #include <cmath>
 #include <limits>
 
-#include "executor/cpu/host.hpp"
+#include "executor/device/host.hpp"
 #include "executor/measure/rig.hpp"
-#include "executor/measure/statistics.hpp"
 #include "executor/run/measured_timeline.hpp"
+#include "executor/run/statistics.hpp"
 #include "executor/validate/rehearsal.hpp"
 #include "executor/validate/verdict.hpp"
+#include "sim/base/document.hpp"
 #include "sim/engine/simulator.hpp"
-#include "sim/job/document.hpp"
 #include "sim/plan/cursor.hpp"
 #include "sim/plan/planner.hpp"
 #include "tests/executor/validate/machines.hpp"

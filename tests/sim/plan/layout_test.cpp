@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <map>
 
-#include "sim/job/document.hpp"
-#include "sim/job/errors.hpp"
+#include "sim/base/document.hpp"
+#include "sim/base/errors.hpp"
 #include "sim/job/options.hpp"
-#include "sim/plan/optimizers/multi_tensor.hpp"
+#include "sim/plan/builder/local_kernels.hpp"
 #include "sim/plan/planner.hpp"
 #include "tests/support/jobs.hpp"
 #include "tests/support/random_jobs.hpp"
