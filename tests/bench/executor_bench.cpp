@@ -146,6 +146,7 @@ class KernelBench {
                              elements_,
                              0,
                              group_,
+                             nullptr,
                              0.01F};
     segment.formats = formats;
     if (updates)
