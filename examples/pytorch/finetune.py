@@ -31,7 +31,9 @@ def load_samples(options: argparse.Namespace, count: int) -> torch.Tensor:
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"])
     if len(tokens) <= options.tokens:
         raise SystemExit(f"the text has {len(tokens)} tokens; give a longer one, or lower --tokens")
-    starts = torch.randint(len(tokens) - options.tokens, (-(-count // options.epochs),), generator=torch.Generator().manual_seed(0))
+    starts = torch.randint(
+        len(tokens) - options.tokens, (-(-count // options.epochs),), generator=torch.Generator().manual_seed(0)
+    )
     return tokens.unfold(0, options.tokens, 1)[starts.repeat(options.epochs)[:count]]
 
 

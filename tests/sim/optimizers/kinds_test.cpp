@@ -122,7 +122,12 @@ TEST_CASE("only the optimizers' folders and the frameworks' tables name a kind")
     for (const auto& entry : std::filesystem::recursive_directory_iterator(source_folder() / folder)) {
       const std::string path = entry.path().lexically_relative(source_folder()).string();
       if (!entry.is_regular_file() || path.starts_with("sim/optimizers/") || path.starts_with("sim/formats/")) continue;
-      const std::string text = read_text_file(entry.path());
+      std::string text;
+      const std::string whole = read_text_file(entry.path());
+      for (const std::string_view line : split(whole, '\n')) {
+        // Megatron is also the name of a framework, by which a job's release is chosen.
+        if (!contains(line, "framework == \"")) text += line;
+      }
       const auto mark = std::ranges::find_if(marks, [&](const std::string& one) { return contains(text, one); });
       if (mark != marks.end()) FAIL_CHECK(path << " has " << *mark);
       ++files;
