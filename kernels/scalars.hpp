@@ -83,7 +83,7 @@ STEPCAST_INLINE void prepare_tensor(const BeginUpdate& kernel, int index) {
   const Group& group = *tensor.group;
   const std::int64_t updates = kernel.counters->updates - tensor.missed_updates;
   tensor.sits_out =
-      kernel.attendance != nullptr && kernel.attendance[index] == 0 && !(kernel.has_residuals && updates > 1);
+      kernel.attendance != nullptr && kernel.attendance[index] == 0 && (!kernel.has_residuals || updates <= 1);
   if (tensor.sits_out) {
     ++tensor.missed_updates;
     return;

@@ -17,6 +17,7 @@ std::unique_ptr<executor::Device> open_gpu(executor::Network& network) {
 }  // namespace
 }  // namespace stepcast::python
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is nanobind's.
 NB_MODULE(_cuda, module) {
   const stepcast::python::OpenGpu open = stepcast::python::open_gpu;
   module.attr("open_gpu") = nanobind::capsule(reinterpret_cast<void*>(open));

@@ -109,6 +109,7 @@ class Engine {
     trainer.emplace(parameters, options, std::move(network), open, framework);
     trainer->with_state([&](Rank& rank) {
       std::vector<Array> weights;
+      weights.reserve(rank.tensors.size());
       for (int tensor = 0; const OwnTensor& own : rank.options.own_tensors) {
         weights.push_back({trainer->weight(tensor++), own.weight.type});
       }
